@@ -1,0 +1,90 @@
+// The extension module, imr_fast._native. Shapes are checked by its callers in imr_fast/kernels.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "cpu/api.h"
+#include "pointer.h"
+
+namespace py = pybind11;
+
+namespace imr {
+namespace {
+
+using In = Pointer<const float>;
+using Out = Pointer<float>;
+using Bytes = Pointer<const uint8_t>;
+using Shape = std::array<int64_t, 3>;
+using Readout = std::tuple<Out, Out, Bytes, Bytes, Pointer<int32_t>>;
+using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+
+Images to_images(const Shape& shape) { return {shape[0], shape[1], shape[2]}; }
+
+DtReadout to_readout(const Readout& readout) {
+  const auto& [total, last, open, target, flags] = readout;
+  return {total, last, open, target, flags};
+}
+
+// The builds that this processor can run, fastest first.
+std::vector<std::pair<std::string, cpu::Kernels>> cpu_builds() {
+  std::vector<std::pair<std::string, cpu::Kernels>> builds;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
+    builds.emplace_back("avx512", cpu::avx512::kernels);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    builds.emplace_back("avx2", cpu::avx2::kernels);
+  }
+#endif
+  builds.emplace_back("portable", cpu::portable::kernels);
+  return builds;
+}
+
+void bind_cpu(py::module_& module) {
+  using cpu::Kernels;
+  using Filter = std::tuple<In, int64_t, int64_t>;
+  static constexpr auto to_filter = [](const Filter& filter) {
+    return cpu::Filter{std::get<0>(filter), std::get<1>(filter), std::get<2>(filter)};
+  };
+
+  py::class_<Kernels>(module, "CpuKernels")
+      .def(
+          "pack_filter",
+          [](const Kernels& kernels, In weight, int64_t inputs, int64_t outputs, Out packed,
+             int threads) { kernels.pack_filter(weight, inputs, outputs, packed, threads); },
+          ReleaseGil())
+      .def(
+          "conv",
+          [](const Kernels& kernels, Shape shape, Filter filter, In in, Out out, In add, bool relu,
+             int threads) {
+            kernels.conv({to_images(shape), to_filter(filter), in, out, add, relu}, threads);
+          },
+          ReleaseGil())
+      .def(
+          "run_dt",
+          [](const Kernels& kernels, Shape shape, std::array<Filter, kDtConvs> filters, Out state,
+             In recall, Readout readout, int64_t steps, int threads) {
+            cpu::DtRun run{to_images(shape), {}, state, recall, to_readout(readout), steps};
+            for (int i = 0; i < kDtConvs; ++i) run.filters[i] = to_filter(filters[i]);
+            kernels.run_dt(run, threads);
+          },
+          ReleaseGil())
+      .def(
+          "fill_normal",
+          [](const Kernels& kernels, Out out, Pointer<const int64_t> seeds, Shape shape,
+             int64_t stream, int threads) {
+            kernels.fill_normal({out, seeds, shape[0], shape[1], shape[2], stream}, threads);
+          },
+          ReleaseGil());
+  module.def("cpu_builds", &cpu_builds);
+}
+
+}  // namespace
+}  // namespace imr
+
+PYBIND11_MODULE(_native, module) { imr::bind_cpu(module); }

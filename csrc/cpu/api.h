@@ -1,0 +1,61 @@
+// The CPU kernels. kernels.cpp is compiled once per instruction set, and fills one table each.
+#pragma once
+
+#include <cstdint>
+
+#include "../arguments.h"
+
+namespace imr::cpu {
+
+// Activations are channels-last, with the channels padded by zeros to a multiple of this.
+constexpr int64_t kChannelMultiple = 16;
+
+struct Filter {
+  const float* packed;  // 36 * inputs * outputs floats, from pack_filter
+  int64_t inputs, outputs;
+};
+
+// out = conv(in) + add, then ReLU if asked.
+struct Conv {
+  Images images;
+  Filter filter;
+  const float* in;
+  float* out;
+  const float* add = nullptr;  // may be `out`
+  bool relu = false;
+};
+
+struct DtRun {
+  Images images;
+  Filter filters[kDtConvs];
+  float* state;
+  const float* recall;  // the input's share of the recall convolution
+  DtReadout readout;
+  int64_t steps;
+};
+
+struct NoiseFill {
+  float* out;  // (examples, rows, width)
+  const int64_t* seeds;
+  int64_t examples, rows, width, stream;
+};
+
+struct Kernels {
+  void (*pack_filter)(const float* weight, int64_t inputs, int64_t outputs, float* packed,
+                      int threads);
+  void (*conv)(const Conv& conv, int threads);
+  void (*run_dt)(const DtRun& run, int threads);
+  void (*fill_normal)(const NoiseFill& fill, int threads);
+};
+
+namespace portable {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
+
+}  // namespace imr::cpu

@@ -1,0 +1,95 @@
+// Many Deep Thinking iterations (eq. 20), each with the head (eq. 21) and the running sum.
+#pragma once
+
+#include "winograd.h"
+
+namespace imr::cpu::IMR_ISA {
+
+// Adds the logits of one image at one step to its sum, and scores both readouts.
+inline void record_logits(const DtRun& run, const float* logits, int64_t image, int64_t step,
+                          Range mine) {
+  const int64_t pixels = run.images.height * run.images.width;
+  const DtReadout out = run.readout;
+  float* total = out.total + image * 2 * pixels;
+  float* last = out.last + image * 2 * pixels;
+  int32_t flags = 0;
+  for (int64_t p = mine.begin; p < mine.end; ++p) {
+    const bool mean_before = total[pixels + p] > total[p], last_before = last[pixels + p] > last[p];
+    const float off = logits[p * kChannelMultiple], on = logits[p * kChannelMultiple + 1];
+    last[p] = off;
+    last[pixels + p] = on;
+    const float total_off = total[p] += off, total_on = total[pixels + p] += on;
+    if (!out.flags) continue;
+    const bool open = out.open[image * pixels + p], target = out.target[image * pixels + p];
+    const bool mean = open & (total_on > total_off), now = open & (on > off);
+    flags |= kMeanWrong * (mean != target) | kLastWrong * (now != target) |
+             kMeanChanged * (mean != (open & mean_before)) |
+             kLastChanged * (now != (open & last_before)) |
+             kNonFinite * !(__builtin_isfinite(total_off) & __builtin_isfinite(total_on));
+  }
+  if (flags) __atomic_fetch_or(out.flags + step * run.images.count + image, flags, __ATOMIC_RELAXED);
+}
+
+// Takes a few images through every step, so that their activations stay in cache.
+inline void iterate_group(const DtRun& run, Range group, float* scratch, const Convolver& convolve,
+                          Team team) {
+  const Images images{group.size(), run.images.height, run.images.width};
+  const Filter* filters = run.filters;
+  const int64_t pixels = images.height * images.width, width = filters[0].inputs;
+  const int64_t group_pixels = images.count * pixels;
+  float* const home = run.state + group.begin * pixels * width;
+  const float* recall = run.recall + group.begin * pixels * width;
+  float *state = home, *next = scratch;
+  float* wide = scratch + group_pixels * width;
+  float* narrow = wide + group_pixels * filters[5].outputs;
+
+  for (int64_t step = 0; step < run.steps; ++step) {
+    convolve({images, filters[0], state, next, recall}, team);
+    for (int block = 0; block < 2; ++block) {
+      convolve({images, filters[1 + 2 * block], next, state, nullptr, true}, team);
+      convolve({images, filters[2 + 2 * block], state, next, next, true}, team);
+    }
+    float* const spent = state;
+    state = next;
+    next = spent;
+    if (!run.readout.total) continue;
+    convolve({images, filters[5], state, wide, nullptr, true}, team);
+    convolve({images, filters[6], wide, narrow, nullptr, true}, team);
+    convolve({images, filters[7], narrow, wide}, team);
+    for (int64_t i = 0; i < images.count; ++i) {
+      record_logits(run, wide + i * pixels * kChannelMultiple, group.begin + i, step,
+                    team.share(pixels));
+    }
+  }
+  const Range mine = team.share(group_pixels * width);
+  if (state != home) {
+    __builtin_memcpy(home + mine.begin, state + mine.begin, mine.size() * sizeof(float));
+  }
+  team.wait();
+}
+
+inline void run_dt(const DtRun& run, int threads) {
+  const int64_t width = run.filters[0].inputs, channels = most(width, run.filters[5].outputs);
+  const int64_t image_floats = run.images.height * run.images.width *
+                               (width + run.filters[5].outputs + run.filters[6].outputs);
+  const int64_t group = ceil_div(3 * kBlockTiles, tiles_per_image(run.images));
+  // Threads take whole images where they can, and then never wait for each other. Large images
+  // are shared instead: one per thread would push the weights out of the last-level cache.
+  const bool large = image_floats > (1 << 19);
+  const int64_t slot_floats = group * image_floats;
+  const Scratch activations(1, slot_floats * (large ? 1 : threads));
+  const Scratch blocks(threads, Convolver::scratch_floats(channels));
+
+  parallel(threads, [&](Team team) {
+    const Convolver convolve(blocks[team.rank], channels);
+    const int64_t alone = large ? 0 : run.images.count / team.size * team.size;
+    for_blocks(team.share(alone), group, 1, [&](Range images) {
+      iterate_group(run, images, activations[0] + team.rank * slot_floats, convolve, Team{});
+    });
+    team.wait();
+    for_blocks({alone, run.images.count}, large ? group : group * team.size, 1,
+               [&](Range images) { iterate_group(run, images, activations[0], convolve, team); });
+  });
+}
+
+}  // namespace imr::cpu::IMR_ISA

@@ -1,0 +1,9 @@
+// Compiled once per instruction set, with IMR_ISA naming the namespace.
+#include "deep_thinking.h"
+#include "noise.h"
+
+namespace imr::cpu::IMR_ISA {
+
+const Kernels kernels = {pack_filter, conv, run_dt, fill_normal};
+
+}  // namespace imr::cpu::IMR_ISA

@@ -1,0 +1,102 @@
+// Threads, their shares of the work, and their scratch memory.
+#pragma once
+
+#include <new>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "simd.h"
+
+namespace imr::cpu::IMR_ISA {
+
+struct Range {
+  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+};
+
+// The threads that work on one piece of data: all of them, or one alone.
+struct Team {
+  int rank = 0, size = 1;
+
+  // This thread's share of 0..count, cut at multiples of `grain`.
+  Range share(int64_t count, int64_t grain = 1) const {
+    const int64_t units = ceil_div(count, grain);
+    return {least(count, units * rank / size * grain),
+            least(count, units * (rank + 1) / size * grain)};
+  }
+
+  void wait() const {
+    if (size > 1) {
+#pragma omp barrier
+    }
+  }
+};
+
+// Calls body(block) on near-equal blocks of `range`, of at most `limit`, a multiple of `grain`.
+template <class Body>
+void for_blocks(Range range, int64_t limit, int64_t grain, Body body) {
+  if (range.size() <= 0) return;
+  const int64_t step = round_up(ceil_div(range.size(), ceil_div(range.size(), limit)), grain);
+  for (int64_t at = range.begin; at < range.end; at += step) {
+    body(Range{at, least(range.end, at + step)});
+  }
+}
+
+// Decaying states reach denormals, on which some processors are a hundred times slower.
+class FlushDenormals {
+#if defined(__x86_64__)
+  static uint64_t read() { return _mm_getcsr(); }
+  static void write(uint64_t flags) { _mm_setcsr(static_cast<unsigned>(flags)); }
+  static constexpr uint64_t kFlush = 0x8040;
+#elif defined(__aarch64__)
+  static uint64_t read() {
+    uint64_t flags;
+    asm volatile("mrs %0, fpcr" : "=r"(flags));
+    return flags;
+  }
+  static void write(uint64_t flags) { asm volatile("msr fpcr, %0" : : "r"(flags)); }
+  static constexpr uint64_t kFlush = 1 << 24;
+#else
+  static uint64_t read() { return 0; }
+  static void write(uint64_t) {}
+  static constexpr uint64_t kFlush = 0;
+#endif
+  const uint64_t saved_ = read();
+
+ public:
+  FlushDenormals() { write(saved_ | kFlush); }
+  ~FlushDenormals() { write(saved_); }
+};
+
+// Runs body(team) on up to `threads` threads. The body must not throw.
+template <class Body>
+void parallel([[maybe_unused]] int threads, Body body) {
+#pragma omp parallel num_threads(threads)
+  {
+    FlushDenormals flush;
+#ifdef _OPENMP
+    body(Team{omp_get_thread_num(), omp_get_num_threads()});
+#else
+    body(Team{});
+#endif
+  }
+}
+
+// `slots` uninitialised buffers, each starting on a cache line.
+class Scratch {
+  static constexpr std::align_val_t kAlignment{64};
+  const int64_t stride_;
+  float* const data_;
+
+ public:
+  Scratch(int64_t slots, int64_t floats)
+      : stride_(round_up(floats, kCacheLine)),
+        data_(static_cast<float*>(operator new(slots * stride_ * sizeof(float), kAlignment))) {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { operator delete(data_, kAlignment); }
+  float* operator[](int64_t slot) const { return data_ + slot * stride_; }
+};
+
+}  // namespace imr::cpu::IMR_ISA

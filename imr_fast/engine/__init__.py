@@ -1,0 +1,1 @@
+"""Rollouts of any looped model: the running mean, truncated gradients and recomputation."""

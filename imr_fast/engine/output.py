@@ -1,0 +1,50 @@
+"""What a rollout returns."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from imr_fast.kernels.loop import State, wide
+
+
+@dataclass
+class Output:
+    mean_logits: Tensor  # eq. 6, or eq. 22 with a burn-in; in at least float32
+    last_logits: Tensor  # eq. 2
+    halt_logit: Tensor | None  # (batch,), read from the mean
+    state: State  # detached
+    backend: str  # the kernels that ran the steps without gradient
+    finite: Tensor  # (batch,) bool; False where the state or the mean holds a NaN or an infinity
+    last_halt_logit: Tensor | None = None  # (batch,), read from the last state
+
+
+def _flatten(out: Output) -> tuple[list[Any], tuple[str, tuple[str, ...]]]:
+    # Only tensors are leaves, so that tree_map(torch.Tensor.cpu, out) works.
+    fields = {k: v for k, v in vars(out).items() if k != "backend" and v is not None}
+    return list(fields.values()), (out.backend, tuple(fields))
+
+
+def _unflatten(values: Iterable[Any], context: tuple[str, tuple[str, ...]]) -> Output:
+    backend, names = context
+    fields: dict[str, Any] = {"halt_logit": None, **dict(zip(names, values, strict=True))}
+    return Output(backend=backend, **fields)
+
+
+_pytree.register_pytree_node(Output, _flatten, _unflatten, serialized_type_name="imr_fast.Output")
+
+
+def finite_rows(logits: Tensor, state: State) -> Tensor:
+    """For each row of `logits`, whether it and its part of the state are finite."""
+    finite = torch.ones(logits.shape[:1], dtype=torch.bool, device=logits.device)
+    for part in [logits, *_pytree.tree_leaves(state)]:
+        if isinstance(part, Tensor) and part.is_floating_point():
+            # A sum carries any NaN or infinity, and needs no temporary of the state's size.
+            rows = part.detach().unsqueeze(-1)
+            first = 1 if logits.dim() and part.shape[:1] == logits.shape[:1] else 0
+            sums = rows.sum(tuple(range(first, rows.dim())), dtype=wide(part.dtype))
+            finite = finite & sums.isfinite().to(finite.device)
+    return finite

@@ -1,0 +1,104 @@
+"""Run a looped model to a depth, and predict from the mean over its trajectory."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from imr_fast.engine.interop import involve_parameters, outside_graph
+from imr_fast.engine.output import Output, finite_rows
+from imr_fast.engine.reasoner import Dynamics, Reasoner
+from imr_fast.engine.unroll import Plan, unroll
+from imr_fast.errors import InputError, check_count, check_number
+from imr_fast.kernels.loop import State, copy_state
+from imr_fast.kernels.noise import Noise
+
+MAX_DEPTH = 10_000_000
+
+
+def check_depths(depth: int, burn_in: int, grad_steps: int | None) -> None:
+    check_count("depth", depth, 1, MAX_DEPTH)
+    check_count(f"burn_in (for depth {depth})", burn_in, 0, depth - 1)
+    if grad_steps is not None:
+        check_count(f"grad_steps (for depth {depth})", grad_steps, 0, depth)
+
+
+def rollout(
+    model: Reasoner,
+    x: Any,
+    *,
+    depth: int = 512,
+    burn_in: int = 0,
+    grad_steps: int | None = None,
+    state: State | None = None,
+    noise: float | None = None,
+    generator: torch.Generator | None = None,
+    seeds: Tensor | None = None,
+    backend: str = "auto",
+    lean: bool = True,
+) -> Output:
+    """Apply `depth` recurrent updates, and average the head over depths burn_in + 1 to depth.
+
+    Args:
+        grad_steps: None builds no graph. With K, the last K updates carry gradient and every
+            averaged state trains the head; 0 trains the head alone.
+        state: Where to start; by default, at the model's own starting state.
+        noise: The standard deviation of the transition noise. None means the model's own value
+            in train mode, and 0 in eval mode.
+        generator: The source of the random start and the noise.
+        seeds: (batch,) int64, in place of `generator`: each example gets the same random start
+            and noise in whatever batch it runs.
+        backend: "auto", "reference", "native" or "triton".
+        lean: Recompute activations in the backward pass. False keeps them, which is faster.
+    """
+    check_depths(depth, burn_in, grad_steps)
+    if not hasattr(model, "bind"):
+        raise InputError(
+            f"a {type(model).__name__} is not a Reasoner: wrap a step and a head in imr_fast.ImR, "
+            "and call a wrapped model directly, as model(x, depth=...)"
+        )
+    if noise is None:
+        noise = model.noise if model.training else 0.0
+    check_number("noise", noise)
+    plan = Plan(depth, burn_in, grad_steps if torch.is_grad_enabled() else None, lean)
+
+    with torch.set_grad_enabled(plan.grad_steps is not None):
+        dynamics = model.bind(x, Noise(float(noise), generator, seeds), backend)
+        if torch.compiler.is_compiling() and not dynamics.traceable:
+            return outside_graph(_run, dynamics, model, state, plan)
+        return _run(dynamics, model, state, plan)
+
+
+def _run(dynamics: Dynamics, model: Reasoner, state: State | None, plan: Plan) -> Output:
+    state, total, last = unroll(dynamics, dynamics.start(state), plan)
+    assert total is not None and last is not None  # burn_in < depth
+    mean_logits, halt_logit = dynamics.readout(total / (plan.depth - plan.burn_in))
+    last_logits, last_halt_logit = dynamics.readout(last.to(total.dtype, copy=True))
+    finite = finite_rows(mean_logits, state)
+    out = Output(
+        mean_logits,
+        last_logits,
+        halt_logit,
+        copy_state(state),
+        dynamics.backend,
+        finite,
+        last_halt_logit,
+    )
+    if plan.grad_steps is not None:
+        involve_parameters(model, out)
+    if can_read(finite) and not finite.all():
+        warnings.warn(
+            f"the state of {int((~finite).sum())} of {finite.numel()} examples turned non-finite "
+            f"(NaN or overflow) within depth {plan.depth}; out.finite says which",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return out
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python may look at the values: not while a graph is compiled or captured."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,29 @@
+"""The errors that a user can put right. Commands print them without a traceback."""
+
+import numbers
+
+
+class InputError(ValueError):
+    """An argument, a setting or a file is wrong."""
+
+
+class BackendError(RuntimeError):
+    """The backend that was asked for cannot run here."""
+
+
+def check_count(name: str, value: object, least: int, most: int | None = None) -> None:
+    """Refuse anything but a whole number from `least` to `most`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InputError(f"{name} must be a whole number, not {value!r}")
+    if int(value) < least or (most is not None and int(value) > most):
+        bounds = f"at least {least}" if most is None else f"from {least} to {most:,}"
+        raise InputError(f"{name} must be {bounds}, not {value}")
+
+
+def check_number(name: str, value: object, least: float = 0, most: float = 1e30) -> None:
+    """Refuse anything but a finite number from `least` to `most`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise InputError(f"{name} must be a number, not {value!r}")
+    if not least <= float(value) <= most:
+        bounds = f"finite and at least {least}" if most == 1e30 else f"from {least} to {most}"
+        raise InputError(f"{name} must be {bounds}, not {value}")

@@ -1,0 +1,1 @@
+"""Each operation in plain PyTorch, its fused versions, and the choice among them."""

@@ -1,0 +1,14 @@
+"""Deep Thinking's convolutions."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from imr_fast.kernels.dt.cpu import CpuKernels
+from imr_fast.kernels.dt.reference import Kernels
+from imr_fast.kernels.noise import Noise
+
+
+def build(backend: str, weights: Sequence[Tensor], x: Tensor, noise: Noise) -> Kernels:
+    kind = CpuKernels if backend == "native" else Kernels
+    return kind(backend, weights, x, noise)

@@ -1,0 +1,134 @@
+"""What the CPU and CUDA kernels share: padded channels-last buffers, the loop and the gradient."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from imr_fast.kernels import native
+from imr_fast.kernels.dt.reference import Kernels
+from imr_fast.kernels.loop import Loop
+from imr_fast.kernels.noise import Noise
+
+Readout = tuple[Tensor | None, ...]  # total, last, open, target, flags: see csrc/arguments.h
+
+
+class NativeKernels(Kernels, abc.ABC):
+    """Packs each filter once, at its first use in this rollout."""
+
+    multiple: ClassVar[int]  # channels are padded with zeros to a multiple of this
+
+    def __init__(self, backend: str, weights: Sequence[Tensor], x: Tensor, noise: Noise) -> None:
+        super().__init__(backend, weights, x, noise)
+        self._filters: dict[tuple[int, bool], Tensor] = {}
+
+    @abc.abstractmethod
+    def pack(self, weight: Tensor) -> Tensor:
+        """A padded (outputs, inputs, 3, 3) weight in the kernel's layout."""
+
+    @abc.abstractmethod
+    def convolve(self, h: Tensor, packed: Tensor, add: Tensor | None, relu: bool) -> Tensor:
+        """One convolution of padded (batch, height, width, channels) tensors."""
+
+    @abc.abstractmethod
+    def iterate(self, state: Tensor, recall: Tensor, readout: Readout, steps: int) -> None:
+        """`steps` iterations in place on padded tensors."""
+
+    def filter(self, index: int, backward: bool = False) -> Tensor:
+        if (index, backward) not in self._filters:
+            weight = self.weights[index].detach()
+            if backward:
+                weight = weight.transpose(0, 1).flip(2, 3)
+            outputs, inputs = (-size % self.multiple for size in weight.shape[:2])
+            padded = F.pad(weight.to(self.x.dtype), (0, 0, 0, 0, 0, inputs, 0, outputs))
+            self._filters[index, backward] = self.pack(padded)
+        return self._filters[index, backward]
+
+    def padded(self, h: Tensor) -> Tensor:
+        """(batch, channels, height, width) as the kernels take it; a view where possible."""
+        h = h.detach().permute(0, 2, 3, 1)
+        extra = -h.shape[-1] % self.multiple
+        return (F.pad(h, (0, extra)) if extra else h).contiguous()
+
+    def conv(self, index: int, h: Tensor, add: Tensor | None = None, relu: bool = True) -> Tensor:
+        return _Conv.apply(h, self.weights[index], add, relu, self, index)
+
+    def loop(self, state: Tensor) -> Loop:
+        # Noise enters between the block and the head, where the native loop does not stop.
+        return super().loop(state) if self.noise.scale else _NativeLoop(self, state)
+
+
+def _unpadded(h: Tensor, channels: int) -> Tensor:
+    return h[..., :channels].permute(0, 3, 1, 2)
+
+
+class _Conv(torch.autograd.Function):
+    """A native convolution. Its input gradient is native too; the weight's is the library's."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        h: Tensor,
+        weight: Tensor,
+        add: Tensor | None,
+        relu: bool,
+        kernels: NativeKernels,
+        index: int,
+    ) -> Tensor:
+        extra = None if add is None else kernels.padded(add)
+        out = kernels.convolve(kernels.padded(h), kernels.filter(index), extra, relu)
+        out = _unpadded(out, len(weight)).detach()
+        ctx.save_for_backward(h, weight, out if relu else None)
+        ctx.kernels, ctx.index = kernels, index
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        h, weight, out = ctx.saved_tensors
+        kernels: NativeKernels = ctx.kernels
+        grad = grad.contiguous(memory_format=torch.channels_last)
+        if out is not None:
+            grad = torch.ops.aten.threshold_backward(grad, out, 0)
+        grad_h = grad_weight = None
+        if ctx.needs_input_grad[0]:
+            transposed = kernels.filter(ctx.index, backward=True)
+            grad_h = kernels.convolve(kernels.padded(grad), transposed, None, False)
+            grad_h = _unpadded(grad_h, h.shape[1])
+        if ctx.needs_input_grad[1]:
+            grad_weight = torch.nn.grad.conv2d_weight(h, weight.shape, grad, padding=1)
+        return grad_h, grad_weight, grad if ctx.needs_input_grad[2] else None, None, None, None
+
+
+class _NativeLoop(Loop):
+    def __init__(self, kernels: NativeKernels, state: Tensor) -> None:
+        self._kernels = kernels
+        self._state = kernels.padded(state).clone()
+        self._recall = kernels.padded(kernels.recall)
+        self._open = (kernels.x != 0).any(1).contiguous()
+        self.state = _unpadded(self._state, kernels.width)
+
+    def advance(self, steps: int, *, average: bool = True) -> None:
+        self._run(steps, average)
+
+    def score(self, steps: int, target: Tensor) -> Tensor:
+        flags = self._state.new_zeros(steps, len(target), dtype=torch.int32)
+        self._run(steps, True, target.to(torch.uint8).contiguous(), flags)
+        return flags
+
+    def _run(
+        self, steps: int, average: bool, target: Tensor | None = None, flags: Tensor | None = None
+    ) -> None:
+        batch, height, width, channels = self._state.shape
+        if average and steps and self.total is None:
+            self.total = self._state.new_zeros(batch, 2, height, width, dtype=torch.float32)
+            self.last = torch.zeros_like(self.total)
+        # A GPU call only queues work, so it need not be cut short for Ctrl-C as often.
+        flops = 90 * channels * self._state.numel() / (1000 if self._state.is_cuda else 1)
+        for part in native.split_steps(steps, flops):
+            rows = None if flags is None else flags[part.start : part.stop]
+            readout = (self.total if average else None, self.last, self._open, target, rows)
+            self._kernels.iterate(self._state, self._recall, readout, len(part))

@@ -1,0 +1,45 @@
+"""Deep Thinking's recurrent block (eq. 20) and head (eq. 21) in plain PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from imr_fast.kernels.loop import Loop, PlainLoop
+from imr_fast.kernels.noise import Noise
+
+
+class Kernels:
+    """The network for one batch of images x, in the dtype of x.
+
+    `weights` are the recall convolution, the four of the residual blocks and the three of the head.
+    """
+
+    def __init__(self, backend: str, weights: Sequence[Tensor], x: Tensor, noise: Noise) -> None:
+        self.backend, self.x, self.noise = backend, x, noise
+        self.width = len(weights[0])
+        self.weights = [weights[0][:, : self.width], *weights[1:]]
+        # The input's share of the recall convolution does not change with depth.
+        self.recall = F.conv2d(x, weights[0][:, self.width :].to(x.dtype), padding=1)
+        self.recall = self.recall.contiguous(memory_format=torch.channels_last)
+
+    def conv(self, index: int, h: Tensor, add: Tensor | None = None, relu: bool = True) -> Tensor:
+        h = F.conv2d(h, self.weights[index].to(h.dtype), padding=1)
+        if add is not None:
+            h = h + add
+        return h.relu() if relu else h
+
+    def step(self, state: Tensor, depth: int) -> Tensor:
+        h = self.conv(0, state, self.recall, relu=False)
+        h = self.conv(2, self.conv(1, h), h)
+        h = self.conv(4, self.conv(3, h), h)
+        if self.noise.scale:
+            h = self.noise.add_to(h.permute(0, 2, 3, 1), depth, self.backend).permute(0, 3, 1, 2)
+        return h
+
+    def head(self, state: Tensor) -> Tensor:
+        return self.conv(7, self.conv(6, self.conv(5, state)), relu=False)
+
+    def loop(self, state: Tensor) -> Loop:
+        return PlainLoop(self.step, self.head, state, self.backend)

@@ -1,0 +1,53 @@
+"""Access to the compiled extension."""
+
+import functools
+import importlib
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from imr_fast.errors import BackendError
+
+# A native call returns to Python after about this much arithmetic, so that Ctrl-C is seen.
+FLOPS_PER_CALL = 1e11
+
+
+@functools.cache
+def extension() -> Any:
+    """The extension module. Raises BackendError, with the likely cause, where it is missing."""
+    try:
+        return importlib.import_module("imr_fast._native")
+    except ModuleNotFoundError as error:
+        if (Path(__file__).parents[2] / "setup.py").exists():
+            cause = (
+                "Python is importing the source checkout, not an installed copy; "
+                "run `pip install -e .` there, or start Python elsewhere"
+            )
+        else:
+            cause = "imr_fast was installed without a C++ compiler; install one and reinstall"
+        raise BackendError(f"the compiled extension is missing: {cause}") from error
+    except ImportError as error:
+        raise BackendError(f"the compiled extension does not load: {error}") from error
+
+
+def cpu_build() -> tuple[str, Any]:
+    """The name and kernels of the fastest build, or of the one that IMR_FAST_CPU names."""
+    builds = dict(extension().cpu_builds())
+    name = os.environ.get("IMR_FAST_CPU") or next(iter(builds))
+    if name not in builds:
+        raise BackendError(f"IMR_FAST_CPU is {name!r}, but this processor runs {list(builds)}")
+    return name, builds[name]
+
+
+def require_cpu(dtype: torch.dtype) -> None:
+    cpu_build()
+    if dtype != torch.float32:
+        raise BackendError(f"the CPU kernels compute in float32, not {dtype}")
+
+
+def split_steps(steps: int, flops_per_step: float) -> list[range]:
+    """`steps` as consecutive runs, one for each native call."""
+    size = max(1, int(FLOPS_PER_CALL / flops_per_step))
+    return [range(at, min(steps, at + size)) for at in range(0, steps, size)]

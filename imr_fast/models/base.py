@@ -1,0 +1,62 @@
+"""What the built-in models share."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from imr_fast.engine.output import Output
+from imr_fast.engine.rollout import rollout
+from imr_fast.errors import InputError
+
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+MAX_WIDTH = 65_536
+
+
+def check_device(name: str | torch.device) -> torch.device:
+    """The device of that name, if this machine has it. "auto" is a GPU if there is one."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"device {str(name)!r} cannot be used: {cause}") from error
+
+
+class Model(nn.Module):
+    noise = 0.0
+    _half: torch.dtype | None = None
+
+    def forward(self, x: Tensor, **options: Any) -> Output:
+        """The same as `rollout(self, x, **options)`."""
+        return rollout(self, x, **options)  # type: ignore[arg-type]
+
+    def compute_in(self, dtype: torch.dtype) -> Self:
+        """Set the dtype of the arithmetic. Parameters stay float32 under a 16-bit one."""
+        if dtype not in DTYPES:
+            raise InputError(f"dtype must be one of {', '.join(map(str, DTYPES))}, not {dtype!r}")
+        self._half = dtype if dtype.itemsize == 2 else None
+        return self.to(torch.float32 if self._half else dtype)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the arithmetic, here and now: autocast overrides all but float64."""
+        weight = next(self.parameters())
+        if weight.dtype != torch.float64 and torch.is_autocast_enabled(weight.device.type):
+            return torch.get_autocast_dtype(weight.device.type)
+        return self._half if self._half and weight.dtype == torch.float32 else weight.dtype
+
+    def check_tensor(self, name: str, value: object, shape: tuple[int | str, ...]) -> None:
+        """Refuse all but a tensor on the model's device. A name in `shape` is any size above 0."""
+        wanted = f"({', '.join([str(size) for size in shape])})"
+        if not isinstance(value, Tensor):
+            raise InputError(f"{name} must be a tensor of shape {wanted}, not {type(value).__name__}")
+        if value.dim() != len(shape) or not all(
+            found > 0 if isinstance(size, str) else found == size
+            for found, size in zip(value.shape, shape, strict=True)
+        ):
+            raise InputError(f"{name} must have shape {wanted}, not {tuple(value.shape)}")
+        device = next(self.parameters()).device
+        if value.device != device:
+            raise InputError(f"{name} is on {value.device}, but the model is on {device}")

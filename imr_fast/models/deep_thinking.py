@@ -1,0 +1,76 @@
+"""The Deep Thinking network with recall (Bansal et al., 2022): eqs. 20 and 21."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from imr_fast.engine.reasoner import Dynamics
+from imr_fast.errors import check_count
+from imr_fast.kernels import backends, dt
+from imr_fast.kernels.loop import Loop
+from imr_fast.kernels.noise import Noise
+from imr_fast.models.base import MAX_WIDTH, Model
+
+
+@dataclass(frozen=True)
+class DeepThinkingConfig:
+    width: int = 128
+
+    def __post_init__(self) -> None:
+        check_count("width", self.width, 1, MAX_WIDTH)
+
+
+def _conv(inputs: int, outputs: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+
+
+class DeepThinking(Model):
+    """x is (batch, 3, H, W), the state (batch, width, H, W) and the logits (batch, 2, H, W)."""
+
+    def __init__(self, width: int = 128) -> None:
+        super().__init__()
+        self.config = DeepThinkingConfig(width)
+        self.projection = _conv(3, width)
+        self.recall = _conv(width + 3, width)
+        self.residual = nn.ModuleList(_conv(width, width) for _ in range(4))
+        self.head = nn.ModuleList(_conv(*pair) for pair in itertools.pairwise((width, 32, 8, 2)))
+
+    def bind(self, x: Tensor, noise: Noise, backend: str) -> Dynamics:
+        self.check_tensor("x", x, ("batch", 3, "height", "width"))
+        backend = backends.choose("dt", backend, x.device, self.dtype)
+        return _Dynamics(self, x.to(self.dtype), noise, backend)
+
+    def predict(self, logits: Tensor, x: Tensor) -> Tensor:
+        """(batch, H, W): 1 on the path. Walls never are."""
+        return ((logits[:, 1] > logits[:, 0]) & (x != 0).any(1)).long()
+
+
+class _Dynamics(Dynamics):
+    modules = None
+
+    def __init__(self, model: DeepThinking, x: Tensor, noise: Noise, backend: str) -> None:
+        self.backend, self._model, self._x = backend, model, x
+        weights = [conv.get_parameter("weight") for conv in (model.recall, *model.residual, *model.head)]
+        self._kernels = dt.build(backend, weights, x, noise)
+
+    def start(self, state: Tensor | None) -> Tensor:
+        x, model = self._x, self._model
+        if state is None:
+            weight = model.projection.weight.to(x.dtype)
+            state = nn.functional.conv2d(x, weight, padding=1).relu()
+        model.check_tensor("state", state, (len(x), model.config.width, *x.shape[2:]))
+        return state.to(x.dtype).contiguous(memory_format=torch.channels_last)
+
+    def substep(self, state: Tensor, index: int) -> Tensor:
+        return self._kernels.step(state, index)
+
+    def observe(self, state: Tensor) -> Tensor:
+        return self._kernels.head(state)
+
+    def readout(self, mean: Tensor) -> tuple[Tensor, None]:
+        return mean.contiguous(), None
+
+    def loop(self, state: Tensor) -> Loop:
+        return self._kernels.loop(state)

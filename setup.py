@@ -1,0 +1,86 @@
+"""Builds imr_fast._native through ninja. It uses no torch header, so it serves every torch."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import ninja
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path(__file__).resolve().parent / "csrc"
+COMPILER = shlex.split(os.environ.get("CXX", "c++"))
+FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall"]
+KERNEL_FLAGS = ["-ffp-contract=fast", "-fno-math-errno"]
+
+# The processor picks among these at run time. The portable build is linked first, so that any
+# inline function that the builds share is the one that every processor can run.
+INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mfma"]
+
+
+def openmp_flags() -> list[str]:
+    probe = subprocess.run(
+        [*COMPILER, "-fopenmp", "-x", "c++", "-", "-o", os.devnull],
+        input=b"#include <omp.h>\nint main() { return omp_get_max_threads(); }",
+        capture_output=True,
+        check=False,
+    )
+    if probe.returncode:
+        print("imr_fast: the compiler has no OpenMP, so the CPU kernels will use one thread")
+        return ["-fopenmp-simd", "-Wno-unknown-pragmas"]
+    return ["-fopenmp"]
+
+
+def write_ninja_file(path: Path) -> None:
+    openmp = openmp_flags()
+    compiler = [*COMPILER, *FLAGS, *openmp, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+    objects = {"bindings.o": ("bindings.cpp", [*compiler, *includes])}
+    for name, flags in INSTRUCTION_SETS.items():
+        command = [*compiler, *KERNEL_FLAGS, *flags, f"-DIMR_ISA={name}"]
+        objects[f"{name}.o"] = ("cpu/kernels.cpp", command)
+    libraries = [*openmp, *shlex.split(os.environ.get("LDFLAGS", ""))]
+    if sys.platform == "darwin":
+        libraries += ["-undefined", "dynamic_lookup"]
+    else:
+        libraries += ["-Wl,--exclude-libs,ALL"]
+
+    def quoted(words: list[str]) -> str:
+        return ninja.escape(shlex.join(words))
+
+    with path.open("w") as file:
+        writer = ninja.Writer(file)
+        writer.rule("compile", "$tool -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
+        writer.rule("link", f"{quoted(COMPILER)} -shared $in -o $out {quoted(libraries)}")
+        for target, (source, command) in objects.items():
+            source_path = ninja.escape(str(SOURCES / source))
+            writer.build(target, "compile", source_path, variables={"tool": quoted(command)})
+        writer.build("native.so", "link", list(objects))
+
+
+class NinjaBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        folder = Path(self.build_temp)
+        folder.mkdir(parents=True, exist_ok=True)
+        write_ninja_file(folder / "build.ninja")
+        program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
+        subprocess.run([program, "-C", folder], check=True)
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(folder / "native.so", target)
+
+
+if shutil.which(COMPILER[0]):
+    setup(ext_modules=[Extension("imr_fast._native", [])], cmdclass={"build_ext": NinjaBuild})
+else:
+    print(f"imr_fast: no C++ compiler ({COMPILER[0]}), so the native backend is left out")
+    setup()
