@@ -32,7 +32,9 @@ class PlainDT:
         with torch.set_grad_enabled(grad_steps is not None):
             x = cast(x)
             weights = [model.recall.weight[:, :width]]
-            weights = [cast(w) for w in weights + [c.weight for c in (*model.residual, *model.head)]]
+            weights = [
+                cast(w) for w in weights + [c.weight for c in (*model.residual, *model.head)]
+            ]
             recall = F.conv2d(x, cast(model.recall.weight[:, width:]), padding=1)
             state = F.conv2d(x, cast(model.projection.weight), padding=1).relu()
             if grad_steps == 0:

@@ -80,6 +80,14 @@ void bind_cpu(py::module_& module) {
              int64_t stream, int threads) {
             kernels.fill_normal({out, seeds, shape[0], shape[1], shape[2], stream}, threads);
           },
+          ReleaseGil())
+      .def(
+          "measure_distances",
+          [](const Kernels& kernels, In now, Out before, In anchor, Out norms, Shape shape,
+             int threads) {
+            kernels.measure_distances({now, before, anchor, norms, shape[0], shape[1], shape[2]},
+                                      threads);
+          },
           ReleaseGil());
   module.def("cpu_builds", &cpu_builds);
 }

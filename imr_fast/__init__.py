@@ -5,7 +5,22 @@ from imr_fast.checkpoints.own import save
 from imr_fast.engine.module import ImR
 from imr_fast.engine.reasoner import Dynamics, Reasoner
 from imr_fast.engine.rollout import rollout
+from imr_fast.evaluation.run import run_evaluation
 from imr_fast.models.deep_thinking import DeepThinking
 from imr_fast.models.eqr import EqR
+from imr_fast.training.optimizers import AdamATan2
+from imr_fast.training.run import run_training
 
-__all__ = ["DeepThinking", "Dynamics", "EqR", "ImR", "Reasoner", "load", "rollout", "save"]
+__all__ = [
+    "AdamATan2",
+    "DeepThinking",
+    "Dynamics",
+    "EqR",
+    "ImR",
+    "Reasoner",
+    "load",
+    "rollout",
+    "run_evaluation",
+    "run_training",
+    "save",
+]

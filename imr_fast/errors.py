@@ -11,6 +11,10 @@ class BackendError(RuntimeError):
     """The backend that was asked for cannot run here."""
 
 
+class DivergedError(RuntimeError):
+    """Training reached a NaN or an infinity."""
+
+
 def check_count(name: str, value: object, least: int, most: int | None = None) -> None:
     """Refuse anything but a whole number from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):

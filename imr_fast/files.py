@@ -1,9 +1,9 @@
 """Reading, fetching and writing files. An interruption or a full disk loses nothing."""
 
 import contextlib
-import itertools
 import json
 import os
+import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,9 +30,13 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, data: bytes) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="replace", newline="")
+        scratch.write_bytes(data)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="replace"))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -54,15 +58,9 @@ def check_format(found: object, newest: int, path: Path) -> None:
         )
 
 
-def new_folder(label: str) -> Path:
-    """Create a folder under runs/ that no other process has."""
-    stem = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}"
-    for attempt in itertools.count():
-        folder = Path("runs", f"{stem}-{attempt}" if attempt else stem)
-        with contextlib.suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            break
-    return folder
+def unused_folder(label: str) -> Path:
+    """A new name under runs/. The random part keeps apart jobs that start in the same second."""
+    return Path("runs", f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
 def download(address: str, repo_type: str = "model") -> Path:
@@ -73,7 +71,9 @@ def download(address: str, repo_type: str = "model") -> Path:
     if len(parts) < 3 or not all(parts):
         raise InputError(f"{address}: expected hf://owner/repo/file")
     try:
-        return Path(huggingface_hub.hf_hub_download("/".join(parts[:2]), parts[2], repo_type=repo_type))
+        return Path(
+            huggingface_hub.hf_hub_download("/".join(parts[:2]), parts[2], repo_type=repo_type)
+        )
     except Exception as error:  # the client's errors differ from release to release
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(f"{address}: could not be downloaded ({cause})") from error

@@ -40,12 +40,21 @@ struct NoiseFill {
   int64_t examples, rows, width, stream;
 };
 
+struct Distances {
+  const float* now;  // (examples, size), as are the next two
+  float* before;     // overwritten with `now`
+  const float* anchor;
+  float* norms;  // (examples, pieces, 3): of now, now - before and now - anchor
+  int64_t examples, size, pieces;
+};
+
 struct Kernels {
   void (*pack_filter)(const float* weight, int64_t inputs, int64_t outputs, float* packed,
                       int threads);
   void (*conv)(const Conv& conv, int threads);
   void (*run_dt)(const DtRun& run, int threads);
   void (*fill_normal)(const NoiseFill& fill, int threads);
+  void (*measure_distances)(const Distances& job, int threads);
 };
 
 namespace portable {

@@ -1,9 +1,10 @@
 // Compiled once per instruction set, with IMR_ISA naming the namespace.
 #include "deep_thinking.h"
+#include "distances.h"
 #include "noise.h"
 
 namespace imr::cpu::IMR_ISA {
 
-const Kernels kernels = {pack_filter, conv, run_dt, fill_normal};
+const Kernels kernels = {pack_filter, conv, run_dt, fill_normal, measure_distances};
 
 }  // namespace imr::cpu::IMR_ISA

@@ -79,11 +79,11 @@ inline int64_t tiles_per_image(Images images) {
 class Convolver {
  public:
   static int64_t scratch_floats(int64_t channels) {
-    return (kPoints + 1) * plane_floats(channels) + channels;
+    return (kPoints + 1) * plane_floats(channels) + 6 * channels;
   }
 
-  Convolver(float* scratch, int64_t channels) : zeros_(scratch), planes_(scratch + channels) {
-    __builtin_memset(scratch, 0, channels * sizeof(float));
+  Convolver(float* scratch, int64_t channels) : zeros_(scratch), planes_(scratch + 6 * channels) {
+    __builtin_memset(scratch, 0, 6 * channels * sizeof(float));
   }
 
   // Computes this thread's share of the tiles, then waits for the team.
@@ -92,8 +92,10 @@ class Convolver {
     const int64_t plane = plane_floats(most(inputs, outputs));
     const Range mine = team.share(conv.images.count * tiles_per_image(conv.images));
     for_blocks(mine, kBlockTiles, kTileRows, [&](Range block) {
+      Tile tiles[kBlockTiles];
       for (int64_t i = 0; i < block.size(); ++i) {
-        read_tile(conv, locate(conv.images, block.begin + i), planes_ + plane + i * inputs, plane);
+        tiles[i] = i ? after(conv.images, tiles[i - 1]) : locate(conv.images, block.begin);
+        read_tile(conv, tiles[i], planes_ + plane + i * inputs, plane);
       }
       // Each product overwrites the plane that the one before has used up, and finds it in cache.
       for (int point = 0; point < kPoints; ++point) {
@@ -102,7 +104,8 @@ class Convolver {
                       planes_ + point * plane, outputs);
       }
       for (int64_t i = 0; i < block.size(); ++i) {
-        write_tile(conv, locate(conv.images, block.begin + i), planes_ + i * outputs, plane);
+        const bool whole = tiles[i].y + 4 <= conv.images.height && tiles[i].x + 4 <= conv.images.width;
+        (whole ? write_tile<true> : write_tile<false>)(conv, tiles[i], planes_ + i * outputs, plane);
       }
     });
     team.wait();
@@ -122,24 +125,35 @@ class Convolver {
     return {y, x, (index / each * images.height + y) * images.width + x};
   }
 
+  static Tile after(Images images, Tile tile) {
+    if (tile.x + 4 < images.width) return {tile.y, tile.x + 4, tile.pixel + 4};
+    const int64_t rows = least(4, images.height - tile.y);
+    return {tile.y + 4 < images.height ? tile.y + 4 : 0, 0, tile.pixel - tile.x + rows * images.width};
+  }
+
   void read_tile(const Conv& conv, Tile tile, float* to, int64_t plane) const {
     const int64_t channels = conv.filter.inputs;
-    const float* pixels[kPoints];
-    for (int point = 0; point < kPoints; ++point) {
-      const int64_t dy = point / 6 - 1, dx = point % 6 - 1, y = tile.y + dy, x = tile.x + dx;
-      const bool inside = y >= 0 && y < conv.images.height && x >= 0 && x < conv.images.width;
-      pixels[point] =
-          inside ? conv.in + (tile.pixel + dy * conv.images.width + dx) * channels : zeros_;
+    const int64_t first = tile.x == 0, end = conv.images.width - tile.x + 1;
+    const float* rows[6];  // each points at column 1 of the 6 x 6 patch
+    IMR_UNROLL
+    for (int row = 0; row < 6; ++row) {
+      const int64_t y = tile.y + row - 1, pixel = tile.pixel + (row - 1) * conv.images.width;
+      rows[row] = y >= 0 && y < conv.images.height ? conv.in + pixel * channels : zeros_ + channels;
     }
     for (int64_t c = 0; c < channels; c += kLanes) {
       Vec d[kPoints];
       IMR_UNROLL
       for (int column = 0; column < 6; ++column) {
+        const int64_t at = c + (column - 1) * channels;
+        if (__builtin_expect(column < first || column >= end, false)) {
+          IMR_UNROLL
+          for (int row = 0; row < 6; ++row) d[6 * row + column] = Vec{};
+          continue;
+        }
         IMR_UNROLL
         for (int row = 0; row < 6; ++row) {
-          const float* from = pixels[6 * row + column] + c;
-          d[6 * row + column] = load(from);
-          if (column >= 2) prefetch(from + 4 * channels);
+          d[6 * row + column] = load(rows[row] + at);
+          if (column >= 2 && row >= 2) prefetch(rows[row] + at + 4 * channels);
         }
         transform_input<6>(d + column);
       }
@@ -153,6 +167,7 @@ class Convolver {
     }
   }
 
+  template <bool Whole>
   static void write_tile(const Conv conv, Tile tile, const float* from, int64_t plane) {
     const int64_t channels = conv.filter.outputs;
     const int64_t rows = conv.images.height - tile.y, columns = conv.images.width - tile.x;
@@ -170,7 +185,7 @@ class Convolver {
         transform_output<6>(m + column);
         IMR_UNROLL
         for (int row = 0; row < 4; ++row) {
-          if (row >= rows || column >= columns) continue;
+          if (!Whole && (row >= rows || column >= columns)) continue;
           const int64_t at = (tile.pixel + row * conv.images.width + column) * channels + c;
           Vec value = m[6 * row + column];
           if (conv.add) {

@@ -9,7 +9,7 @@ import torch
 
 from imr_fast.checkpoints import own
 from imr_fast.checkpoints.archive import read_archive
-from imr_fast.checkpoints.upstream_dt import import_dt
+from imr_fast.checkpoints.upstream_dt import import_dt, import_head_moments
 from imr_fast.checkpoints.upstream_eqr import import_eqr, import_trm
 from imr_fast.errors import InputError
 from imr_fast.files import download
@@ -93,3 +93,16 @@ def load(
     with naming(path):
         model = own.restore(*stored, ema) if stored else _import_upstream(path, source, ema)
     return model.compute_in(dtype).to(device).eval()
+
+
+def head_moments(source: Source) -> dict[str, torch.Tensor]:
+    """The Adam state of a Deep Thinking head, where the checkpoint has one."""
+    path = locate(source)
+    if not is_upstream(path):
+        sections, header = own.read(path)
+        from_adam = header.get("run", {}).get("settings", {}).get("optimizer") == "adam"
+        moments = sections.get("optimizer", {}) if from_adam else {}
+        return {key: value for key, value in moments.items() if key.startswith("head.")}
+    with naming(path):
+        content = read_archive(path)
+        return import_head_moments(content) if "net" in content else {}

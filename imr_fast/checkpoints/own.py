@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from imr_fast.checkpoints.weights import assemble
 from imr_fast.errors import InputError
-from imr_fast.files import check_format, replacing
+from imr_fast.files import check_format, write_bytes
 from imr_fast.models.base import Model
 from imr_fast.models.deep_thinking import DeepThinking
 from imr_fast.models.eqr import EqR
@@ -49,10 +49,14 @@ def write(path: Path, model: nn.Module, sections: Sections, notes: dict[str, Any
         for section, content in {"model": model.state_dict(), **sections}.items()
         for name, tensor in content.items()
     }
-    header = {"format": FORMAT, "kind": kind, "config": config, "crc32": _checksum(tensors), **notes}
-    data = safetensors.torch.save(tensors, {"imr_fast": json.dumps(header)})
-    with replacing(path) as scratch:
-        scratch.write_bytes(data)
+    header = {
+        "format": FORMAT,
+        "kind": kind,
+        "config": config,
+        "crc32": _checksum(tensors),
+        **notes,
+    }
+    write_bytes(path, safetensors.torch.save(tensors, {"imr_fast": json.dumps(header)}))
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:

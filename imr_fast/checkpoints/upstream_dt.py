@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from torch import Tensor, tensor
+
 from imr_fast.checkpoints.weights import assemble, shape_of, tensors_in
+from imr_fast.errors import InputError
 from imr_fast.models.deep_thinking import DeepThinking
 
 _NAMES = {
@@ -21,3 +24,24 @@ def import_dt(content: dict[str, Any]) -> DeepThinking:
         tensors,
         lambda name: f"{_NAMES[name.removesuffix('.weight')]}.weight",
     )
+
+
+def import_head_moments(content: dict[str, Any]) -> dict[str, Tensor]:
+    """The head's Adam state, under keys such as "head.0.weight/exp_avg". Empty if there is none."""
+    optimizer = content.get("optimizer")
+    if not isinstance(optimizer, dict) or not optimizer.get("state"):
+        return {}
+    moments = {}
+    try:
+        # With a group of its own for the recurrent block, the head follows the projection.
+        first = 1 if len(optimizer["param_groups"]) == 2 else 6
+        for index, weight in enumerate(import_dt(content).head.parameters()):
+            state, name = optimizer["state"][first + index], f"head.{index}.weight"
+            moments[f"{name}/step"] = tensor(float(state["step"]))
+            for key in ("exp_avg", "exp_avg_sq"):
+                if state[key].shape != weight.shape:
+                    raise ValueError(f"{key} of {name} has shape {tuple(state[key].shape)}")
+                moments[f"{name}/{key}"] = state[key]
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"its optimizer state is not Adam's for this head ({error})") from error
+    return moments

@@ -53,7 +53,9 @@ def _build(tensors: dict[str, Tensor], arch: dict[str, Any], **sizes: Any) -> Eq
     prefix = 0
     if _NAMES["prefix"] in tensors:
         if (rows := shape_of(tensors, _NAMES["prefix"], 2)[0]) != 1:
-            raise InputError(f"it has {rows} puzzle embeddings; only one shared prefix is supported")
+            raise InputError(
+                f"it has {rows} puzzle embeddings; only one shared prefix is supported"
+            )
         prefix = arch.get("puzzle_emb_len") or 1  # upstream reads 0 as "what the vector fills"
     elif arch.get("puzzle_emb_len") and arch.get("puzzle_emb_ndim"):
         raise InputError(f"weight {_NAMES['prefix']} is missing")
@@ -92,7 +94,9 @@ def import_eqr(content: dict[str, Any], ema: bool) -> EqR:
             raise InputError(f"weight {missing[0]} is missing from 'ema'")
         tensors |= shadow
     arch = _arch(content.get("config"), "its 'config'")
-    return _build(tensors, arch, damping=arch.get("lambda_", 0.95), noise=arch.get("noise_scale", 0.01))
+    return _build(
+        tensors, arch, damping=arch.get("lambda_", 0.95), noise=arch.get("noise_scale", 0.01)
+    )
 
 
 def import_trm(content: dict[str, Any], path: Path) -> EqR:

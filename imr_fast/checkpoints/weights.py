@@ -30,7 +30,9 @@ def shape_of(tensors: Mapping[str, Tensor], key: str, axes: int) -> torch.Size:
     if key not in tensors:
         raise InputError(f"weight {key} is missing")
     if tensors[key].dim() != axes:
-        raise InputError(f"weight {key} has shape {tuple(tensors[key].shape)}; expected {axes} axes")
+        raise InputError(
+            f"weight {key} has shape {tuple(tensors[key].shape)}; expected {axes} axes"
+        )
     return tensors[key].shape
 
 

@@ -16,7 +16,9 @@ def outside_graph(run: Callable[..., Output], dynamics: Dynamics, *arguments: An
 
     The step and the head are still compiled, once each, by the caller's own compiler.
     """
-    return _uncompiled(torch._C._dynamo.eval_frame.get_eval_frame_callback(), run, dynamics, arguments)
+    return _uncompiled(
+        torch._C._dynamo.eval_frame.get_eval_frame_callback(), run, dynamics, arguments
+    )
 
 
 @torch.compiler.disable
@@ -50,7 +52,7 @@ def involve_parameters(model: object, out: Output) -> None:
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if not (distributed and isinstance(model, nn.Module)):
         return
-    names = ("mean_logits", "last_logits", "halt_logit", "last_halt_logit")
+    names = ("mean_logits", "last_logits", "halt_logit")
     outputs = {name: getattr(out, name) for name in names if getattr(out, name) is not None}
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     involved = _Involve.apply(len(outputs), *outputs.values(), *parameters)

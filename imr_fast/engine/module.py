@@ -114,7 +114,9 @@ class _Wrapped(Dynamics):
             )
         if self._noise.scale:
             parts = [
-                self._noise.add_to(part, index * len(parts) + i) if part.is_floating_point() else part
+                self._noise.add_to(part, index * len(parts) + i)
+                if part.is_floating_point()
+                else part
                 for i, part in enumerate(parts)
             ]
         return tree_unflatten(parts, layout)

@@ -19,7 +19,6 @@ class Output:
     state: State  # detached
     backend: str  # the kernels that ran the steps without gradient
     finite: Tensor  # (batch,) bool; False where the state or the mean holds a NaN or an infinity
-    last_halt_logit: Tensor | None = None  # (batch,), read from the last state
 
 
 def _flatten(out: Output) -> tuple[list[Any], tuple[str, tuple[str, ...]]]:

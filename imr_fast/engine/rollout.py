@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from imr_fast.engine.interop import involve_parameters, outside_graph
 from imr_fast.engine.output import Output, finite_rows
@@ -37,6 +38,7 @@ def rollout(
     seeds: Tensor | None = None,
     backend: str = "auto",
     lean: bool = True,
+    detach: bool = True,
 ) -> Output:
     """Apply `depth` recurrent updates, and average the head over depths burn_in + 1 to depth.
 
@@ -51,6 +53,7 @@ def rollout(
             and noise in whatever batch it runs.
         backend: "auto", "reference", "native" or "triton".
         lean: Recompute activations in the backward pass. False keeps them, which is faster.
+        detach: False leaves `out.state` in the graph, for a loss on the state itself.
     """
     check_depths(depth, burn_in, grad_steps)
     if not hasattr(model, "bind"):
@@ -61,7 +64,7 @@ def rollout(
     if noise is None:
         noise = model.noise if model.training else 0.0
     check_number("noise", noise)
-    plan = Plan(depth, burn_in, grad_steps if torch.is_grad_enabled() else None, lean)
+    plan = Plan(depth, burn_in, grad_steps if torch.is_grad_enabled() else None, lean, detach)
 
     with torch.set_grad_enabled(plan.grad_steps is not None):
         dynamics = model.bind(x, Noise(float(noise), generator, seeds), backend)
@@ -74,17 +77,10 @@ def _run(dynamics: Dynamics, model: Reasoner, state: State | None, plan: Plan) -
     state, total, last = unroll(dynamics, dynamics.start(state), plan)
     assert total is not None and last is not None  # burn_in < depth
     mean_logits, halt_logit = dynamics.readout(total / (plan.depth - plan.burn_in))
-    last_logits, last_halt_logit = dynamics.readout(last.to(total.dtype, copy=True))
+    last_logits, _ = dynamics.readout(last.to(total.dtype, copy=True))
     finite = finite_rows(mean_logits, state)
-    out = Output(
-        mean_logits,
-        last_logits,
-        halt_logit,
-        copy_state(state),
-        dynamics.backend,
-        finite,
-        last_halt_logit,
-    )
+    state = copy_state(state) if plan.detach else tree_map_only(Tensor, Tensor.clone, state)
+    out = Output(mean_logits, last_logits, halt_logit, state, dynamics.backend, finite)
     if plan.grad_steps is not None:
         involve_parameters(model, out)
     if can_read(finite) and not finite.all():

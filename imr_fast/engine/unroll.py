@@ -23,6 +23,7 @@ class Plan:
     burn_in: int
     grad_steps: int | None
     lean: bool
+    detach: bool
 
     @property
     def frozen(self) -> int:
@@ -37,7 +38,9 @@ def unroll(dynamics: Dynamics, state: State, plan: Plan) -> Progress:
         return _with_gradient(dynamics, plan, range(plan.frozen, plan.depth), progress)
     size = math.isqrt(count - 1) + 1
     for first in range(plan.frozen, plan.depth, size):
-        segment = partial(_with_gradient, dynamics, plan, range(first, min(plan.depth, first + size)))
+        segment = partial(
+            _with_gradient, dynamics, plan, range(first, min(plan.depth, first + size))
+        )
         progress = recomputed(segment, progress, dynamics.modules)
     return progress
 

@@ -31,6 +31,10 @@ class Loop(abc.ABC):
     def advance(self, steps: int, *, average: bool = True) -> None:
         """Take `steps` updates, and with `average` add each state's observation to the sum."""
 
+    def resume(self, total: Tensor | None, last: Tensor | None) -> None:
+        """Go on from the sum of an earlier loop, whose buffers become this one's."""
+        self.total, self.last = total, last
+
     def score(self, steps: int, target: Tensor) -> Tensor | None:
         """Advance, and return (steps, batch) flags; or do nothing, if no kernel scores."""
         return None

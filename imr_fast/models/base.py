@@ -51,7 +51,9 @@ class Model(nn.Module):
         """Refuse all but a tensor on the model's device. A name in `shape` is any size above 0."""
         wanted = f"({', '.join([str(size) for size in shape])})"
         if not isinstance(value, Tensor):
-            raise InputError(f"{name} must be a tensor of shape {wanted}, not {type(value).__name__}")
+            raise InputError(
+                f"{name} must be a tensor of shape {wanted}, not {type(value).__name__}"
+            )
         if value.dim() != len(shape) or not all(
             found > 0 if isinstance(size, str) else found == size
             for found, size in zip(value.shape, shape, strict=True)

@@ -40,11 +40,19 @@ class DeepThinking(Model):
     def bind(self, x: Tensor, noise: Noise, backend: str) -> Dynamics:
         self.check_tensor("x", x, ("batch", 3, "height", "width"))
         backend = backends.choose("dt", backend, x.device, self.dtype)
-        return _Dynamics(self, x.to(self.dtype), noise, backend)
+        x = x.to(self.dtype).contiguous(memory_format=torch.channels_last)
+        if noise.scale:
+            noise.seeds(x)  # drawn here, never within a recomputation
+        return _Dynamics(self, x, noise, backend)
 
     def predict(self, logits: Tensor, x: Tensor) -> Tensor:
         """(batch, H, W): 1 on the path. Walls never are."""
         return ((logits[:, 1] > logits[:, 0]) & (x != 0).any(1)).long()
+
+    def confidence(self, logits: Tensor, x: Tensor) -> Tensor:
+        """(batch,): the top softmax probability, summed over the open pixels."""
+        top = (logits[:, 1] - logits[:, 0]).abs().sigmoid()
+        return (top * (x != 0).any(1)).sum((1, 2), dtype=torch.float64)
 
 
 class _Dynamics(Dynamics):
@@ -52,7 +60,9 @@ class _Dynamics(Dynamics):
 
     def __init__(self, model: DeepThinking, x: Tensor, noise: Noise, backend: str) -> None:
         self.backend, self._model, self._x = backend, model, x
-        weights = [conv.get_parameter("weight") for conv in (model.recall, *model.residual, *model.head)]
+        weights = [
+            conv.get_parameter("weight") for conv in (model.recall, *model.residual, *model.head)
+        ]
         self._kernels = dt.build(backend, weights, x, noise)
 
     def start(self, state: Tensor | None) -> Tensor:
@@ -71,6 +81,9 @@ class _Dynamics(Dynamics):
 
     def readout(self, mean: Tensor) -> tuple[Tensor, None]:
         return mean.contiguous(), None
+
+    def watched(self, state: Tensor) -> Tensor:
+        return state.permute(0, 2, 3, 1)
 
     def loop(self, state: Tensor) -> Loop:
         return self._kernels.loop(state)

@@ -97,7 +97,14 @@ class EqR(Model):
         for layer in self.layers:
             weights += [layer.mix_in, layer.mix_out, layer.gate_up, layer.down]
         network = Network(
-            weights, injected, rotation, heads, config.low_updates, config.damping, config.eps, noise
+            weights,
+            injected,
+            rotation,
+            heads,
+            config.low_updates,
+            config.damping,
+            config.eps,
+            noise,
         )
         return _Dynamics(self, network, backends.choose("eqr", backend, x.device, self.dtype))
 

@@ -33,7 +33,9 @@ class Network:
 def rotation_table(positions: int, head_size: int, base: float, like: Tensor) -> Tensor:
     """RoPE's cosines and sines, on the device of `like` and in at least float32."""
     dtype, device = wide(like.dtype), like.device
-    frequencies = 1 / base ** (torch.arange(0, head_size, 2, dtype=dtype, device=device) / head_size)
+    frequencies = 1 / base ** (
+        torch.arange(0, head_size, 2, dtype=dtype, device=device) / head_size
+    )
     angles = torch.arange(positions, dtype=dtype, device=device)[:, None] * frequencies
     return torch.stack([angles.cos(), angles.sin()])
 

@@ -1,0 +1,1 @@
+"""Puzzles and mazes: generators, readers and writers."""

@@ -1,0 +1,139 @@
+"""From a SOURCE, which is a path or a name, to one split of its data."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from imr_fast.data import folders, generated, sudoku_files
+from imr_fast.data.dataset import DataSet, Part
+from imr_fast.errors import InputError, check_count
+from imr_fast.files import download
+
+DEFAULT_COUNT = 1000
+_GENERATORS: dict[str, Callable[..., DataSet]] = {
+    "sudoku": generated.sudoku_set,
+    "maze-unique": generated.maze_unique_set,
+    "dt-mazes": generated.dt_maze_set,
+}
+NAMES = ("ood-mazes", *_GENERATORS, "sudoku-extreme")
+
+
+def _whole_number(text: str) -> int:
+    text = {"true": "1", "false": "0"}.get(text.strip().lower(), text)
+    try:
+        return int(text)
+    except ValueError:
+        raise InputError(f"{text!r} is not a whole number") from None
+
+
+def _generate(name: str, options: str, split: str, limit: int | None) -> DataSet:
+    generator = _GENERATORS[name]
+    known = list(inspect.signature(generator).parameters)[1:]
+    values = {}
+    for option in filter(None, options.split(",")):
+        key, _, value = option.partition("=")
+        if (key := key.strip().replace("-", "_")) not in known:
+            raise InputError(f"has no option {key!r}; it takes {', '.join(f'{k}=' for k in known)}")
+        values[key] = _whole_number(value)
+    count = values.pop("count", limit or DEFAULT_COUNT)
+    return generator(split, min(count, limit or count), **values)
+
+
+def _named(name: str, options: str, split: str, limit: int | None) -> DataSet:
+    if name == "ood-mazes":
+        sizes = map(_whole_number, options.split(",")) if options else generated.OOD_SIZES
+        return generated.ood_mazes(list(dict.fromkeys(sizes)), limit)
+    if name == "sudoku-extreme":
+        path = download(f"{sudoku_files.SUDOKU_EXTREME}/{split}.csv", "dataset")
+        return _csv_split(path, split, limit)
+    return _generate(name, options, split, limit)
+
+
+def _csv_split(path: Path, split: str, limit: int | None) -> DataSet:
+    # Sudoku-Extreme's training file is a pool to sample from.
+    if split == "train" and limit:
+        return sudoku_files.sample_file(path, limit)
+    return sudoku_files.read_file(path, limit)
+
+
+def _read_split(root: Path, split: str, limit: int | None) -> DataSet:
+    if (root / f"{split}.csv").is_file():
+        return _csv_split(root / f"{split}.csv", split, limit)
+    if (root / split / "dataset.json").is_file():
+        return folders.read_tokens(root / split, limit)
+    parts = [folders.read_images(path, limit) for path in folders.image_folders(root, split)]
+    return DataSet(str(root), "image", 2, parts)
+
+
+def _as_name(source: str | os.PathLike[str]) -> tuple[str, str] | None:
+    """A name and its options. Write ./NAME for a folder that is called the same."""
+    name, _, options = str(source).partition(":")
+    return (name, options) if isinstance(source, str) and name in NAMES else None
+
+
+def splits_of(source: str | os.PathLike[str]) -> tuple[str, ...]:
+    """The splits that a source has. A file, or one split's folder, has none of its own."""
+    if named := _as_name(source):
+        fixed = {"ood-mazes": ("test",), "sudoku-extreme": ("train", "test")}
+        return fixed.get(named[0], generated.SPLITS)
+    root = Path(source).expanduser()
+    if not root.exists():
+        raise InputError(f"{source}: is neither a file, a folder nor one of {', '.join(NAMES)}")
+    return tuple(
+        split
+        for split in (generated.SPLITS if root.is_dir() else ())
+        if (root / f"{split}.csv").is_file()
+        or (root / split / "dataset.json").is_file()
+        or folders.image_folders(root, split)
+    )
+
+
+def load_data(source: str | os.PathLike[str], split: str, limit: int | None = None) -> DataSet:
+    """One split of a source, with at most `limit` examples of each size."""
+    if limit is not None:
+        check_count("limit", limit, 1)
+    splits, path = splits_of(source), Path(source).expanduser()
+    if splits and split not in splits:
+        raise InputError(f"{source}: has no {split} split, only {' and '.join(splits)}")
+    if named := _as_name(source):
+        try:
+            data = _named(*named, split, limit)
+        except InputError as error:
+            raise InputError(f"{source}: {error}") from error
+    elif splits:
+        data = _read_split(path, split, limit)
+    elif path.is_file():
+        data = sudoku_files.read_file(path, limit)
+    elif (path / "dataset.json").exists() or (path / "all__inputs.npy").exists():
+        data = folders.read_tokens(path, limit)
+    elif (path / "inputs.npy").exists() or (path / "solutions.npy").exists():
+        data = DataSet("", "image", 2, [folders.read_images(path, limit)])
+    else:
+        raise InputError(
+            f"{source}: is neither a token folder (with dataset.json), an image folder "
+            "(with inputs.npy), nor the root of one"
+        )
+    return dataclasses.replace(data, name=str(source))
+
+
+def export(source: str, out: Path, limit: int | None = None) -> dict[str, int]:
+    """Write every split of a source in upstream's layout. Returns the examples in each."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out}: exists and is not an empty folder")
+    splits = {split: load_data(source, split, limit) for split in splits_of(source) or ("test",)}
+    for split, data in splits.items():
+        folders.write_split(data, out, split)
+    return {split: len(data) for split, data in splits.items()}
+
+
+def from_arrays(inputs: object, targets: object) -> DataSet:
+    """A caller's own examples. A negative target is not scored."""
+    x, y = (np.asarray(a.cpu() if hasattr(a, "cpu") else a) for a in (inputs, targets))
+    if not (x.ndim and y.ndim and len(x) == len(y) > 0):
+        raise InputError(f"inputs {x.shape} and targets {y.shape} must hold the same examples")
+    images = x.ndim == 4 and x.shape[1] == 3 and y.shape[1:] == x.shape[2:]
+    return DataSet("arrays", "image" if images else "tokens", None, [Part(x, y)])

@@ -1,0 +1,37 @@
+"""Reading text files in the encodings that people's editors and spreadsheets write."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from imr_fast.errors import InputError
+
+MAX_LINE = 65_536
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if len(start) >= 4 and not any(start[1:4:2]):
+        return "utf-16-le"
+    if len(start) >= 4 and not any(start[0:4:2]):
+        return "utf-16-be"
+    return "utf-8"
+
+
+def numbered_lines(file: BinaryIO, name: str) -> Iterator[tuple[int, str]]:
+    """(line number, line) with no line ending. `file` must be seekable."""
+    encoding = _encoding(file.read(4))
+    file.seek(0)
+    # Puzzles are ASCII, so a title or a comment in another code page can do no harm.
+    reader = io.TextIOWrapper(file, encoding, errors="replace")
+    for number, line in enumerate(iter(lambda: reader.readline(MAX_LINE + 2), ""), 1):
+        line = line.rstrip("\n").lstrip("\ufeff").rstrip("\x1a")
+        if len(line) > MAX_LINE:
+            raise InputError(f"{name}, line {number}: is longer than {MAX_LINE:,} characters")
+        if "\0" in line:
+            raise InputError(f"{name}, line {number}: this is not a text file")
+        yield number, line

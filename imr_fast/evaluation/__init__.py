@@ -1,0 +1,1 @@
+"""Accuracy and stability over depth, streamed so that no trajectory is stored."""

@@ -1,0 +1,66 @@
+"""The options of an evaluation."""
+
+from dataclasses import dataclass
+
+from imr_fast.engine.rollout import check_depths
+from imr_fast.errors import InputError, check_count, check_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    depth: int = 512
+    """Recurrent updates for each example."""
+    limit: int | None = None
+    """Keep the first N examples of each size."""
+    split: str = "test"
+    """Which split to read, where the source has several."""
+    backend: str = "auto"
+    """auto, reference, native or triton."""
+    batch: int | None = None
+    """Trajectories at a time; by default, what suits the device's memory."""
+    noise: float = 0.0
+    """Standard deviation of the transition noise."""
+    seed: int = 0
+    """Seeds the random starts and the noise."""
+    stability_window: int | None = None
+    """The last predictions that decide stability; by default 101 for images, else 64."""
+    early_stop: bool = False
+    """Stop an example once its measure has settled, and extrapolate the rest. A heuristic."""
+    halt: bool = False
+    """Stop an example once its halting logit is positive (EqR), and keep that answer."""
+    window: int = 50
+    """Updates between two looks at stopping; also the longest period that is found."""
+    restarts: int = 1
+    """Random starts for each puzzle."""
+    max_confidence: bool = False
+    """Also score the most confident depth so far (Deep Thinking)."""
+    pictures: bool = True
+    """Draw one example's trajectory and predictions in the report."""
+    picture_example: int | None = None
+    """Which example to draw; by default, one whose last-state prediction keeps changing."""
+    picture_depths: tuple[int, ...] = ()
+    """Where to draw its prediction; the trajectory goes to the largest. By default, up to 128."""
+    resume: bool = False
+    """Insist on continuing an interrupted evaluation. The same command continues it anyway."""
+    overwrite: bool = False
+    """Replace a different evaluation in the output folder."""
+
+    def __post_init__(self) -> None:
+        check_depths(self.depth, 0, None)
+        check_number("noise", self.noise)
+        check_count("seed", self.seed, 0, 2**63 - 1)
+        check_count("window", self.window, 2, 10_000)
+        check_count("restarts", self.restarts, 1, 2**16)
+        for name in ("limit", "batch", "stability_window"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), 1)
+        for depth in self.picture_depths:
+            check_count("each of picture_depths", depth, 1, self.depth)
+        if self.max_confidence and self.stops:
+            raise InputError(
+                "max_confidence needs every depth, so it cannot go with stopping early"
+            )
+
+    @property
+    def stops(self) -> bool:
+        return self.early_stop or self.halt

@@ -1,0 +1,75 @@
+"""The output folder of an evaluation, and what an interrupted one leaves there."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from imr_fast import distributed
+from imr_fast.errors import InputError
+from imr_fast.evaluation.options import Options
+from imr_fast.evaluation.results import Results
+from imr_fast.files import check_format, read_json, write_text
+
+FORMAT = 1
+SECONDS_BETWEEN_SAVES = 10.0
+
+
+class Progress:
+    """Each process keeps its finished examples in a file of its own."""
+
+    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
+        self._folder, self._identity = folder, identity
+        self._path = folder / f"progress-{distributed.rank()}.json"
+        self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
+
+    def _files(self) -> list[Path]:
+        return sorted(self._folder.glob("progress-*.json"))
+
+    def _check_same(self, path: Path, stored: dict[str, Any]) -> None:
+        if differing := [key for key, value in self._identity.items() if stored.get(key) != value]:
+            raise InputError(
+                f"{path}: belongs to an evaluation with another {differing[0]}; "
+                "choose another output folder, or pass --overwrite"
+            )
+
+    def take_over(self, options: Options) -> Results:
+        """Gather what earlier processes finished into the first one's file."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        report = self._folder / "report.json"
+        if report.exists() and not options.overwrite:
+            self._check_same(report, read_json(report))
+        if options.resume and not self._files() and not report.exists():
+            raise InputError(f"{self._folder}: holds no evaluation to resume")
+        results = Results()
+        for path in [] if options.overwrite else self._files():
+            stored = read_json(path)
+            check_format(stored.get("format"), FORMAT, path)
+            self._check_same(path, stored)
+            try:
+                found = Results.from_json(stored)
+            except (KeyError, TypeError, ValueError) as error:
+                raise InputError(f"{path}: is damaged ({error}); delete it") from error
+            # An overlap means that an earlier start merged this file, and died before deleting it.
+            if {row.example for row in results.rows}.isdisjoint(row.example for row in found.rows):
+                results.merge(found)
+        self.save(results)
+        for path in set(self._files()) - {self._path}:
+            path.unlink()
+        return results
+
+    def save(self, results: Results) -> None:
+        began = time.monotonic()
+        write_text(
+            self._path, json.dumps({"format": FORMAT, **self._identity, **results.to_json()})
+        )
+        now = time.monotonic()
+        self._next_save = now + max(SECONDS_BETWEEN_SAVES, 50 * (now - began))
+
+    def save_if_due(self, results: Results) -> None:
+        if time.monotonic() >= self._next_save:
+            self.save(results)
+
+    def clear(self) -> None:
+        for path in self._files():
+            path.unlink(missing_ok=True)

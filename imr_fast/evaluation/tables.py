@@ -1,0 +1,122 @@
+"""A report's figures as tables of text, for the terminal and the page alike."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from imr_fast.evaluation.results import READOUTS, STABILITY
+
+Figures = dict[str, Any]
+_CLASSES = [name.replace("_", " ") for name in STABILITY]
+
+
+@dataclass
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def percent(shares: Sequence[float | None]) -> str:
+    """A percentage; over several seeds, their mean ± sd."""
+    known = [100 * share for share in shares if share is not None]
+    if len(known) < 2:
+        return f"{known[0]:.1f}" if known else "–"
+    return f"{statistics.mean(known):.1f} ± {statistics.stdev(known):.1f}"
+
+
+@dataclass
+class Entry:
+    """One readout of one model: a report for each seed."""
+
+    label: str
+    readout: str
+    reports: list[Figures]
+
+    @property
+    def marked(self) -> str:
+        return self.label + "*" * any(report["extrapolated"] for report in self.reports)
+
+    def cell(self, figure: Callable[[Figures], float | None]) -> str:
+        return percent([figure(report) for report in self.reports])
+
+    def cells(self, section: Callable[[Figures], Figures]) -> list[str]:
+        """The accuracy, where a section has one, and the three stability classes."""
+        sections = [section(report) for report in self.reports]
+        cells = [percent([s["stability"][self.readout][c] for s in sections]) for c in STABILITY]
+        if "accuracy" in sections[0]:
+            cells.insert(0, percent([s["accuracy"][self.readout][-1] for s in sections]))
+        return cells
+
+
+def entries_of(report: Figures) -> list[Entry]:
+    return [Entry(readout, readout, [report]) for readout in READOUTS]
+
+
+def tables(entries: list[Entry], label: str = "readout") -> list[Table]:
+    """The main table, then the paper's Table 1, and its Tables 2 and 7 where they apply."""
+    first = entries[0].reports[0]
+    main = Table(
+        f"Whole-grid accuracy at depth {first['depth']:,}, and stability over the last "
+        f"{first['stability_window']} depths (%)",
+        [label, "accuracy", *_CLASSES],
+        [[entry.marked, *entry.cells(lambda report: report)] for entry in entries],
+    )
+    if all(report["valid"] for entry in entries for report in entry.reports):
+        main.header[1:2] = ["equals the label", "valid by the rules"]
+        for row, entry in zip(main.rows, entries, strict=True):
+            row.insert(2, percent([report["valid"][entry.readout] for report in entry.reports]))
+    found = [main, _groups(entries, label)]
+    for key, trait in (("by_start_degree", "start degree"), ("by_size", "size")):
+        if len(first[key]) > 1:
+            found.append(_by_trait(entries, label, key, trait))
+    return found
+
+
+def _groups(entries: list[Entry], label: str) -> Table:
+    rows = []
+    for entry in entries:
+        for group in ("fixed", "non_fixed"):
+            share = entry.cell(lambda r, g=group: r["groups"][g]["examples"] / r["examples"])  # type: ignore[misc]
+            cells = entry.cells(lambda r, g=group: r["groups"][g])  # type: ignore[misc]
+            rows.append([entry.marked, group.replace("_", "-"), share, *cells])
+    header = [label, "group", "of all", *_CLASSES]
+    return Table("Stability within fixed and non-fixed trajectories (%)", header, rows)
+
+
+def _by_trait(entries: list[Entry], label: str, key: str, trait: str) -> Table:
+    rows = [
+        [value, str(section["examples"]), entry.marked, *entry.cells(lambda r, v=value: r[key][v])]  # type: ignore[misc]
+        for value, section in entries[0].reports[0][key].items()
+        for entry in entries
+    ]
+    return Table(f"By {trait} (%)", [trait, "examples", label, "accuracy", *_CLASSES], rows)
+
+
+def remarks(report: Figures) -> list[str]:
+    """What a reader must know beside the tables."""
+    lines = [
+        f"{report['examples']:,} examples of {report['data']}; {report['backend']} backend, "
+        f"{report['precision']}, noise {report['noise']}, seed {report['seed']}; "
+        f"{report['updates']:,} updates in {report['seconds']:.0f} s."
+    ]
+    if report["non_finite"]:
+        lines.append(
+            f"The state of {report['non_finite']:,} examples turned non-finite. They count as "
+            "unsolved, and belong to no stability class."
+        )
+    if extrapolated := report["extrapolated"]:
+        factor = (report["updates"] + report["updates_saved"]) / report["updates"]
+        lines.append(
+            f"* Extrapolated after depth {extrapolated['after_depth']:,}: "
+            f"{report['stopped_examples']:,} examples stopped early, which saved "
+            f"{report['updates_saved']:,} updates ({factor:.1f}× fewer). Their last states were "
+            "not computed, so the last-state figures are only a guess."
+        )
+    if chosen := report.get("restart_accuracy"):
+        scores = ", ".join(f"{name} {percent([share])}%" for name, share in chosen.items())
+        lines.append(f"With {report['restarts']} restarts (the tables show the first): {scores}.")
+    if "max_confidence_accuracy" in report:
+        lines.append(f"Max-confidence readout: {percent([report['max_confidence_accuracy']])}%.")
+    return lines

@@ -1,0 +1,59 @@
+"""Ctrl-C and SIGTERM, as a request to stop at the next safe moment."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any, Self
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.status = 128 + number
+        self.advice: str | None = None
+
+
+class StopRequest:
+    """Within this context a signal only sets `requested`. A second Ctrl-C raises."""
+
+    def __init__(self) -> None:
+        self._number: int | None = None
+        self._at_once = False
+
+    @property
+    def requested(self) -> bool:
+        return self._number is not None
+
+    def interruption(self) -> Interrupted:
+        return Interrupted(self._number or signal.SIGTERM)
+
+    def _handle(self, number: int, _: Any) -> None:
+        # torchrun passes on a signal that its workers have already had.
+        insists = self.requested and number == signal.SIGINT and "LOCAL_RANK" not in os.environ
+        self._number = number
+        if self._at_once or insists:
+            self._at_once = False  # so that the clean-up is not interrupted in turn
+            raise self.interruption()
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For work that can be dropped anywhere."""
+        self._at_once = True
+        try:
+            if self.requested:
+                raise self.interruption()
+            yield
+        finally:
+            self._at_once = False
+
+    def __enter__(self) -> Self:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        self._handlers = {number: signal.signal(number, self._handle) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)

@@ -1,0 +1,117 @@
+"""The recipes: the paper's Tables 5 and 6, Deep Thinking's own, and small ones for a CPU."""
+
+from typing import Any
+
+Recipe = dict[str, Any]  # what differs from the defaults in settings.py
+
+_MAZE: Recipe = {
+    "data": "maze-unique",
+    "validation_examples": 1000,
+    "test_examples": 1000,
+    "width": 128,
+    "layers": 1,
+    "mixing": "attention",
+    "low_updates": 4,
+    "steps": 150_000,
+    "test_depth": 512,
+}
+_BASELINE: Recipe = {"readout": "last"}
+_UPSTREAM: Recipe = {"readout": "last", "depth": 3, "grad_steps": 1}
+_FROM_SCRATCH: dict[str, Recipe] = {
+    "maze-imr": _MAZE,
+    "maze-eqr": _MAZE | _BASELINE,
+    "maze-eqr-upstream": _MAZE | _UPSTREAM,
+    "sudoku-imr": {},
+    "sudoku-eqr": _UPSTREAM,  # Table 6 chose upstream's (L, K) for this baseline
+    "sudoku-eqr-upstream": _UPSTREAM,
+}
+
+_FINETUNE: Recipe = {
+    "method": "finetune",
+    "depth": 384,
+    "burn_in": 84,
+    "validation_depth": 384,
+    "steps": 1000,
+    "warmup": 0,
+    "ema": None,
+    "validate_every": 100,
+    "checkpoint_every": 100,
+}
+_DT: Recipe = {
+    "model": "dt",
+    "width": 128,
+    "data": "dt-mazes",
+    "test_data": "ood-mazes",
+    "train_examples": 40_000,
+    "batch": 50,
+    "noise": 0.0,
+    "loss": "softmax",
+    "optimizer": "adam",
+    "beta2": 0.999,
+    "weight_decay": 2e-4,
+    "ema": None,
+    "select": "loss",
+    "test_depth": 5000,
+    "stability_window": 101,
+}
+_DT_ALGORITHM_1: Recipe = _DT | {
+    "depth": 8,
+    "grad_steps": 8,
+    "replace_probability": 0.22,
+    "state_penalty": 1e-3,
+    "lr": 1e-3,
+    "weight_decay": 0.0,
+    "clip": 1.0,
+    "warmup": 500,
+    "steps": 40_000,
+    "decay_steps": 40_000,
+}
+
+PRESETS: dict[str, Recipe] = {
+    "quickstart": {
+        "data": "sudoku",
+        "validation_examples": 200,
+        "test_examples": 1000,
+        "width": 64,
+        "layers": 1,
+        "inner": 128,
+        "prefix": 0,
+        "low_updates": 2,
+        "depth": 3,
+        "grad_steps": 2,
+        "outer_steps": 4,
+        "lean": False,
+        "loss": "softmax",
+        "steps": 1500,
+        "batch": 32,
+        "optimizer": "adamw",
+        "lr": 3e-3,
+        "weight_decay": 0.01,
+        "warmup": 50,
+        "decay_steps": 1500,
+        "clip": 1.0,
+        "ema": None,
+        "validate_every": 250,
+        "checkpoint_every": 250,
+        "test_depth": 128,
+    },
+    **_FROM_SCRATCH,
+    **{f"{name}-no-prefix": recipe | {"prefix": 0} for name, recipe in _FROM_SCRATCH.items()},
+    "maze-finetune": _MAZE | _FINETUNE,
+    "sudoku-finetune": _FINETUNE,
+    "dt-finetune": _DT | _FINETUNE | {"steps": 1600},
+    # 50 epochs of 800 updates, 10 of them warm-up.
+    "dt-progressive": _DT
+    | _BASELINE
+    | {
+        "method": "progressive",
+        "depth": 30,
+        "validation_depth": 30,
+        "lr": 1e-3,
+        "block_lr_scale": 1 / 30,
+        "steps": 40_000,
+        "warmup": 8000,
+        "validate_every": 800,
+    },
+    "dt-imr": _DT_ALGORITHM_1,
+}

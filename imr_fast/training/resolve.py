@@ -1,0 +1,89 @@
+"""From a preset, a YAML file and single overrides to the settings in force."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from imr_fast.errors import InputError
+from imr_fast.files import check_format
+from imr_fast.training.presets import PRESETS
+from imr_fast.training.settings import NAMES, Settings
+
+FORMAT = 1
+SETTINGS_FILE = "settings.yaml"
+
+# These describe one start of a run, and are not stored with it.
+_FOR_ONE_START = ("out", "resume", "overwrite")
+# These leave the sequence of updates as it is, up to rounding, so a resumed run may change them.
+_FREE = {
+    *_FOR_ONE_START,
+    *("steps", "device", "backend", "lean", "micro_batch", "checkpoint_every", "log_every"),
+    *("validate_every", "evaluate", "test_data", "test_examples", "test_depth"),
+    *("stability_window", "tensorboard", "wandb"),
+    *("data", "validation_data", "init"),  # they may have moved; the data's digest is checked
+}
+
+
+def _check_names(values: Mapping[Any, Any], where: str) -> None:
+    for name in values:
+        if name not in NAMES:
+            close = difflib.get_close_matches(str(name), NAMES, 1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise InputError(f"{where}unknown setting {name!r}{hint}")
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        keys = [str(key.value).replace("-", "_") for key, _ in node.value]
+        if twice := next((key for key in keys if keys.count(key) > 1), None):
+            raise yaml.MarkedYAMLError(
+                problem=f"{twice} is set twice", problem_mark=node.start_mark
+            )
+        return super().construct_mapping(node, deep)
+
+
+def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        content = yaml.load(Path(path).read_bytes(), _Loader) or {}
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(
+            f"{path}: cannot be read as YAML: {' '.join(str(error).split())}"
+        ) from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: expected lines of the form `name: value`")
+    check_format(content.pop("format", FORMAT), FORMAT, Path(path))
+    values = {str(name).replace("-", "_"): value for name, value in content.items()}
+    _check_names(values, f"{path}: ")
+    return values
+
+
+def stored_form(settings: Settings) -> dict[str, Any]:
+    values = dataclasses.asdict(settings)
+    return {name: value for name, value in values.items() if name not in _FOR_ONE_START}
+
+
+def to_yaml(settings: Settings) -> str:
+    return yaml.safe_dump({"format": FORMAT, **stored_form(settings)}, sort_keys=False)
+
+
+def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> Settings:
+    """`given` over its preset; or, for a run that is resumed, over its `stored` settings."""
+    _check_names(given, "")
+    if stored is None:
+        preset = given.get("preset", "quickstart")
+        if not isinstance(preset, str) or preset not in PRESETS:
+            raise InputError(f"unknown preset {preset!r}; there are {', '.join(PRESETS)}")
+        return Settings(**{"preset": preset, **PRESETS[preset], **given})
+    before, settings = Settings(**stored), Settings(**{**stored, **given})
+    for name in NAMES:
+        if name not in _FREE and getattr(settings, name) != getattr(before, name):
+            raise InputError(
+                f"{settings.out}: the run has {name} = {getattr(before, name)!r}, and cannot be "
+                f"resumed with {getattr(settings, name)!r}"
+            )
+    return settings
