@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -26,6 +27,16 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mfma"]
 
+GENERATIONS = {
+    "Pascal": "6.0",
+    "Volta": "7.0",
+    "Turing": "7.5",
+    "Ampere": "8.0;8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0;12.0+PTX",
+}
+
 
 def openmp_flags() -> list[str]:
     probe = subprocess.run(
@@ -40,6 +51,41 @@ def openmp_flags() -> list[str]:
     return ["-fopenmp"]
 
 
+def find_nvcc() -> str | None:
+    if os.environ.get("IMR_FAST_CUDA") == "0":
+        return None
+    home = os.environ.get("CUDA_HOME")
+    return (home and shutil.which("nvcc", path=Path(home, "bin"))) or shutil.which("nvcc")
+
+
+def cuda_targets(nvcc: str) -> list[str]:
+    """-gencode flags for TORCH_CUDA_ARCH_LIST, or else for each generation that nvcc knows."""
+    if listed := os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip():
+        for name, numbers in GENERATIONS.items():
+            listed = listed.replace(name, numbers)
+        entries = [re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", e) for e in re.split("[; ,]+", listed) if e]
+        if not all(entries):
+            raise SystemExit(f"imr_fast: cannot read TORCH_CUDA_ARCH_LIST={listed!r}")
+        wanted = [(m[1] + m[2] + m[3], bool(m[4])) for m in entries if m and int(m[1]) >= 8]
+    else:
+        known = subprocess.check_output([nvcc, "--list-gpu-arch"], text=True)
+        majors = sorted({int(n) // 10 * 10 for n in re.findall(r"\d+", known) if int(n) >= 80})
+        wanted = [(str(major), major == majors[-1]) for major in majors]
+    return [
+        f"-gencode=arch=compute_{arch},code={kind}_{arch}"
+        for arch, ptx in wanted
+        for kind in ("sm", "compute")[: 1 + ptx]
+    ]
+
+
+def cuda_libraries(nvcc: str) -> list[str]:
+    """nvcc may be a wrapper script, so it is asked where its libraries are."""
+    plan = subprocess.run([nvcc, "--dryrun", "-c", "x.cu"], capture_output=True, text=True, check=True)
+    settings = dict(re.findall(r"^#\$ (\w+)=(.*)$", plan.stderr, re.MULTILINE))
+    folders = [*shlex.split(settings.get("LIBRARIES", "")), f"-L{settings.get('TOP', '.')}/lib"]
+    return [*folders, "-lcudart_static", "-lrt", "-ldl", "-lpthread"]
+
+
 def write_ninja_file(path: Path) -> None:
     openmp = openmp_flags()
     compiler = [*COMPILER, *FLAGS, *openmp, *shlex.split(os.environ.get("CXXFLAGS", ""))]
@@ -49,6 +95,13 @@ def write_ninja_file(path: Path) -> None:
         command = [*compiler, *KERNEL_FLAGS, *flags, f"-DIMR_ISA={name}"]
         objects[f"{name}.o"] = ("cpu/kernels.cpp", command)
     libraries = [*openmp, *shlex.split(os.environ.get("LDFLAGS", ""))]
+    if (nvcc := find_nvcc()) and (targets := cuda_targets(nvcc)):
+        command = [nvcc, "-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", *targets]
+        objects["cuda.o"] = ("cuda/deep_thinking.cu", command)
+        objects["bindings.o"][1].append("-DIMR_WITH_CUDA")
+        libraries += cuda_libraries(nvcc)
+    else:
+        print("imr_fast: building without CUDA (it needs nvcc, and sm_80 or newer)")
     if sys.platform == "darwin":
         libraries += ["-undefined", "dynamic_lookup"]
     else:

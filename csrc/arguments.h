@@ -1,4 +1,4 @@
-// What Python hands to the kernels of either device. All tensors are contiguous.
+// What the kernels of both devices share. All tensors are contiguous.
 #pragma once
 
 #include <cstdint>
@@ -30,5 +30,26 @@ struct DtReadout {
   const uint8_t* target;  // (images, pixels)
   int32_t* flags;         // (steps, images), zeroed; null skips the scoring
 };
+
+// Adds one pixel's logits to its sums, and returns its flags: none, if nothing is scored.
+#ifdef __CUDACC__
+__device__
+#endif
+    static inline int32_t record_pixel(const DtReadout& out, int64_t image, int64_t pixels,
+                                       int64_t pixel, float off, float on) {
+  float* total = out.total + image * 2 * pixels + pixel;
+  float* last = out.last + image * 2 * pixels + pixel;
+  const bool mean_before = total[pixels] > total[0], last_before = last[pixels] > last[0];
+  last[0] = off;
+  last[pixels] = on;
+  const float total_off = total[0] += off, total_on = total[pixels] += on;
+  if (!out.flags) return 0;
+  const bool open = out.open[image * pixels + pixel], target = out.target[image * pixels + pixel];
+  const bool mean = open & (total_on > total_off), now = open & (on > off);
+  const bool finite = total_off * 0 + total_on * 0 == 0;
+  return kMeanWrong * (mean != target) | kLastWrong * (now != target) |
+         kMeanChanged * (mean != (open & mean_before)) |
+         kLastChanged * (now != (open & last_before)) | kNonFinite * !finite;
+}
 
 }  // namespace imr

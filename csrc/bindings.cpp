@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cpu/api.h"
+#include "cuda/api.h"
 #include "pointer.h"
 
 namespace py = pybind11;
@@ -52,6 +53,11 @@ void bind_cpu(py::module_& module) {
     return cpu::Filter{std::get<0>(filter), std::get<1>(filter), std::get<2>(filter)};
   };
 
+  using Sizes = std::array<int64_t, 6>;
+  static constexpr auto to_shape = [](const Sizes& s) {
+    return cpu::EqrShape{s[0], s[1], s[2], s[3], s[4], s[5]};
+  };
+
   py::class_<Kernels>(module, "CpuKernels")
       .def(
           "pack_filter",
@@ -74,6 +80,27 @@ void bind_cpu(py::module_& module) {
             kernels.run_dt(run, threads);
           },
           ReleaseGil())
+      .def("eqr_floats",
+           [](const Kernels& kernels, Sizes sizes) { return kernels.eqr_floats(to_shape(sizes)); })
+      .def(
+          "pack_eqr",
+          [](const Kernels& kernels, Sizes sizes, const std::vector<In>& weights, Out packed,
+             int threads) {
+            const std::vector<const float*> matrices(weights.begin(), weights.end());
+            kernels.pack_eqr(to_shape(sizes), matrices.data(), packed, threads);
+          },
+          ReleaseGil())
+      .def(
+          "run_eqr",
+          [](const Kernels& kernels, Sizes sizes, In packed, In rotation, In injected, Out high,
+             Out low, Out total, Pointer<const int64_t> seeds, int64_t examples,
+             int64_t low_updates, int64_t steps, int64_t first_stream, float damping, float eps,
+             float noise, int threads) {
+            kernels.run_eqr({to_shape(sizes), packed, rotation, injected, high, low, total, seeds,
+                             examples, low_updates, steps, first_stream, damping, eps, noise},
+                            threads);
+          },
+          ReleaseGil())
       .def(
           "fill_normal",
           [](const Kernels& kernels, Out out, Pointer<const int64_t> seeds, Shape shape,
@@ -92,7 +119,44 @@ void bind_cpu(py::module_& module) {
   module.def("cpu_builds", &cpu_builds);
 }
 
+#ifdef IMR_WITH_CUDA
+void bind_cuda(py::module_ module) {
+  using HalfIn = Pointer<const uint16_t>;
+  using HalfOut = Pointer<uint16_t>;
+  using Filter = std::tuple<HalfIn, int, int>;
+  using Place = std::tuple<int, uintptr_t, bool>;
+  static constexpr auto to_filter = [](const Filter& filter) {
+    return cuda::Filter{std::get<0>(filter), std::get<1>(filter), std::get<2>(filter)};
+  };
+  static constexpr auto to_place = [](const Place& place) {
+    return cuda::Place{std::get<0>(place), std::get<1>(place), std::get<2>(place)};
+  };
+
+  module.def("check_device", &cuda::check_device);
+  module.def(
+      "conv",
+      [](Shape shape, Filter filter, HalfIn in, HalfOut out, HalfIn add, bool relu, Place place) {
+        cuda::conv({to_images(shape), to_filter(filter), in, out, add, relu}, to_place(place));
+      },
+      ReleaseGil());
+  module.def(
+      "run_dt",
+      [](Shape shape, std::array<Filter, kDtConvs> filters, HalfOut state, HalfIn recall,
+         HalfOut scratch, Readout readout, int64_t steps, Place place) {
+        cuda::DtRun run{to_images(shape), {}, state, recall, scratch, to_readout(readout), steps};
+        for (int i = 0; i < kDtConvs; ++i) run.filters[i] = to_filter(filters[i]);
+        cuda::run_dt(run, to_place(place));
+      },
+      ReleaseGil());
+}
+#endif
+
 }  // namespace
 }  // namespace imr
 
-PYBIND11_MODULE(_native, module) { imr::bind_cpu(module); }
+PYBIND11_MODULE(_native, module) {
+  imr::bind_cpu(module);
+#ifdef IMR_WITH_CUDA
+  imr::bind_cuda(module.def_submodule("cuda"));
+#endif
+}

@@ -4,11 +4,10 @@
 #include <pybind11/pybind11.h>
 
 #include <cstdint>
-#include <type_traits>
 
 namespace imr {
 
-// A contiguous tensor whose elements have the size of T (any size for void), or None.
+// A contiguous tensor whose elements have the size of T, or None.
 template <class T>
 struct Pointer {
   T* address = nullptr;
@@ -28,10 +27,8 @@ struct type_caster<imr::Pointer<T>> {
     if (!tensor.attr("is_contiguous")().cast<bool>()) {
       throw value_error("a native kernel was given a tensor that is not contiguous");
     }
-    if constexpr (!std::is_void_v<T>) {
-      if (tensor.attr("element_size")().cast<size_t>() != sizeof(T)) {
-        throw value_error("a native kernel was given a tensor of the wrong dtype");
-      }
+    if (tensor.attr("element_size")().cast<size_t>() != sizeof(T)) {
+      throw value_error("a native kernel was given a tensor of the wrong dtype");
     }
     value.address = reinterpret_cast<T*>(tensor.attr("data_ptr")().cast<uintptr_t>());
     return true;

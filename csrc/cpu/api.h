@@ -34,6 +34,24 @@ struct DtRun {
   int64_t steps;
 };
 
+struct EqrShape {
+  int64_t positions, width, layers;
+  int64_t heads;  // 0 for the mixer
+  int64_t position_inner, channel_inner;
+};
+
+struct EqrRun {
+  EqrShape shape;
+  const float* packed;
+  const float* rotation;  // (2, positions, head size / 2): cosines and sines; or null
+  const float* injected;  // (examples, positions, width), as are the next three
+  float *high, *low;
+  float* total;  // the running sum of the high state, or null
+  const int64_t* seeds;
+  int64_t examples, low_updates, steps, first_stream;
+  float damping, eps, noise;
+};
+
 struct NoiseFill {
   float* out;  // (examples, rows, width)
   const int64_t* seeds;
@@ -53,6 +71,10 @@ struct Kernels {
                       int threads);
   void (*conv)(const Conv& conv, int threads);
   void (*run_dt)(const DtRun& run, int threads);
+  int64_t (*eqr_floats)(const EqrShape& shape);
+  // `weights` has four matrices for each layer: the mixing's two, then the swiglu's two.
+  void (*pack_eqr)(const EqrShape& shape, const float* const* weights, float* packed, int threads);
+  void (*run_eqr)(const EqrRun& run, int threads);
   void (*fill_normal)(const NoiseFill& fill, int threads);
   void (*measure_distances)(const Distances& job, int threads);
 };

@@ -10,24 +10,13 @@ inline void record_logits(const DtRun& run, const float* logits, int64_t image, 
                           Range mine) {
   const int64_t pixels = run.images.height * run.images.width;
   const DtReadout out = run.readout;
-  float* total = out.total + image * 2 * pixels;
-  float* last = out.last + image * 2 * pixels;
   int32_t flags = 0;
   for (int64_t p = mine.begin; p < mine.end; ++p) {
-    const bool mean_before = total[pixels + p] > total[p], last_before = last[pixels + p] > last[p];
-    const float off = logits[p * kChannelMultiple], on = logits[p * kChannelMultiple + 1];
-    last[p] = off;
-    last[pixels + p] = on;
-    const float total_off = total[p] += off, total_on = total[pixels + p] += on;
-    if (!out.flags) continue;
-    const bool open = out.open[image * pixels + p], target = out.target[image * pixels + p];
-    const bool mean = open & (total_on > total_off), now = open & (on > off);
-    flags |= kMeanWrong * (mean != target) | kLastWrong * (now != target) |
-             kMeanChanged * (mean != (open & mean_before)) |
-             kLastChanged * (now != (open & last_before)) |
-             kNonFinite * !(__builtin_isfinite(total_off) & __builtin_isfinite(total_on));
+    const float* pair = logits + p * kChannelMultiple;
+    flags |= record_pixel(out, image, pixels, p, pair[0], pair[1]);
   }
-  if (flags) __atomic_fetch_or(out.flags + step * run.images.count + image, flags, __ATOMIC_RELAXED);
+  if (flags)
+    __atomic_fetch_or(out.flags + step * run.images.count + image, flags, __ATOMIC_RELAXED);
 }
 
 // Takes a few images through every step, so that their activations stay in cache.

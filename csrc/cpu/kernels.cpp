@@ -1,10 +1,11 @@
 // Compiled once per instruction set, with IMR_ISA naming the namespace.
 #include "deep_thinking.h"
 #include "distances.h"
-#include "noise.h"
+#include "eqr.h"
 
 namespace imr::cpu::IMR_ISA {
 
-const Kernels kernels = {pack_filter, conv, run_dt, fill_normal, measure_distances};
+const Kernels kernels = {pack_filter, conv,    run_dt,      eqr_floats,
+                         pack_eqr,    run_eqr, fill_normal, measure_distances};
 
 }  // namespace imr::cpu::IMR_ISA

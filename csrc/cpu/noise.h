@@ -8,7 +8,8 @@ namespace imr::cpu::IMR_ISA {
 
 IMR_INLINE void multiply_wide(Bits x, uint32_t factor, Bits& high, Bits& low) {
   constexpr uint64_t kLow = 0xffffffff;
-  const Pairs even = ((Pairs)x & kLow) * uint64_t{factor}, odd = ((Pairs)x >> 32) * uint64_t{factor};
+  const Pairs even = ((Pairs)x & kLow) * uint64_t{factor},
+              odd = ((Pairs)x >> 32) * uint64_t{factor};
   high = (Bits)((even >> 32) | (odd & ~kLow));
   low = (Bits)((even & kLow) | (odd << 32));
 }

@@ -65,7 +65,8 @@ inline void pack_filter(const float* weight, int64_t inputs, int64_t outputs, fl
         for (int column = 0; column < 3; ++column) transform_filter<6>(g + column);
         for (int row = 0; row < 6; ++row) transform_filter<1>(g + 6 * row);
         float* to = packed + packed_index(in, out, inputs, outputs);
-        for (int point = 0; point < kPoints; ++point) store(to + point * inputs * outputs, g[point]);
+        for (int point = 0; point < kPoints; ++point)
+          store(to + point * inputs * outputs, g[point]);
       }
     }
   });
@@ -104,8 +105,10 @@ class Convolver {
                       planes_ + point * plane, outputs);
       }
       for (int64_t i = 0; i < block.size(); ++i) {
-        const bool whole = tiles[i].y + 4 <= conv.images.height && tiles[i].x + 4 <= conv.images.width;
-        (whole ? write_tile<true> : write_tile<false>)(conv, tiles[i], planes_ + i * outputs, plane);
+        const bool whole =
+            tiles[i].y + 4 <= conv.images.height && tiles[i].x + 4 <= conv.images.width;
+        (whole ? write_tile<true> : write_tile<false>)(conv, tiles[i], planes_ + i * outputs,
+                                                       plane);
       }
     });
     team.wait();
@@ -128,7 +131,8 @@ class Convolver {
   static Tile after(Images images, Tile tile) {
     if (tile.x + 4 < images.width) return {tile.y, tile.x + 4, tile.pixel + 4};
     const int64_t rows = least(4, images.height - tile.y);
-    return {tile.y + 4 < images.height ? tile.y + 4 : 0, 0, tile.pixel - tile.x + rows * images.width};
+    return {tile.y + 4 < images.height ? tile.y + 4 : 0, 0,
+            tile.pixel - tile.x + rows * images.width};
   }
 
   void read_tile(const Conv& conv, Tile tile, float* to, int64_t plane) const {

@@ -7,30 +7,28 @@ import torch
 from torch import Tensor, nn
 
 from imr_fast.engine.output import Output
-from imr_fast.engine.reasoner import Dynamics
+
+Compiler = Callable[[Any], Any]
 
 
-@torch.compiler.disable(recursive=False)
-def outside_graph(run: Callable[..., Output], dynamics: Dynamics, *arguments: Any) -> Output:
-    """Keep the loop over depth in Python, where a compiler would unroll it.
+def outside_graph(run: Callable[..., Output], *arguments: Any) -> Output:
+    """run(compiler, *arguments) in Python, where `compiler` is the caller's own torch.compile.
 
-    The step and the head are still compiled, once each, by the caller's own compiler.
+    So the step and the head are compiled once each, whatever the depth.
     """
-    return _uncompiled(
-        torch._C._dynamo.eval_frame.get_eval_frame_callback(), run, dynamics, arguments
-    )
+    # Wrapped at each call, since wrapping imports the compiler, which takes seconds.
+    return torch.compiler.disable(_leave_graph, recursive=False)(run, arguments)
 
 
-@torch.compiler.disable
-def _uncompiled(
-    compiler: Any, run: Callable[..., Output], dynamics: Dynamics, arguments: tuple[Any, ...]
-) -> Output:
+def _leave_graph(run: Callable[..., Output], arguments: tuple[Any, ...]) -> Output:
     # torch has no public way to ask which compiler is at work. Without one, the steps run eagerly.
-    find_backend = getattr(torch._dynamo.eval_frame, "innermost_backend", None)
-    find_backend = find_backend or getattr(torch._dynamo.eval_frame, "innermost_fn", None)
-    if callable(compiler) and find_backend is not None:
-        dynamics.compile_with(torch._dynamo.optimize(find_backend(compiler)))
-    return run(dynamics, *arguments)
+    frames: Any = torch._dynamo.eval_frame
+    callback = frames.set_eval_frame(None)
+    try:
+        unwrap = getattr(frames, "innermost_backend", None) or getattr(frames, "innermost_fn", None)
+        return run(frames.optimize(unwrap(callback)) if callback and unwrap else None, *arguments)
+    finally:
+        frames.set_eval_frame(callback)
 
 
 class _Involve(torch.autograd.Function):

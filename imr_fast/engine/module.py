@@ -98,7 +98,7 @@ class _Wrapped(Dynamics):
         if not parts or not all(isinstance(part, Tensor) for part in parts):
             raise InputError("the state must be a tensor or a tuple of tensors")
         self._parts = len(parts)
-        self.backend = backends.choose("module", self.backend, parts[0].device, parts[0].dtype)
+        self.backend = backends.choose("module", self.backend, parts[0])
         self.modules = _modules_behind(self._module.step) + _modules_behind(self._module.head)
         return state
 

@@ -17,7 +17,6 @@ class Dynamics(abc.ABC):
     backend = "reference"
     substeps = 1  # the units of recomputation in one recurrent update
     observe_has_weights = True  # False where all of the head is in `readout`
-    traceable = False  # whether `loop` is one operator to torch.compile
     # None promises that the steps have no side effects. Otherwise recomputation restores the
     # random and autocast state, and the buffers of these modules.
     modules: Sequence[nn.Module] | None = ()
@@ -52,7 +51,7 @@ class Dynamics(abc.ABC):
         return PlainLoop(self.step, self.observe, state, self.backend)
 
     def compile_with(self, wrap: Callable[[Any], Any]) -> None:  # noqa: B027
-        """Pass the callables worth compiling through `wrap`, in a caller's torch.compile."""
+        """Under a caller's torch.compile: pass the callables worth compiling through `wrap`."""
 
 
 @runtime_checkable

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from imr_fast.engine.interop import involve_parameters, outside_graph
+from imr_fast.engine.interop import Compiler, involve_parameters, outside_graph
 from imr_fast.engine.output import Output, finite_rows
 from imr_fast.engine.reasoner import Dynamics, Reasoner
 from imr_fast.engine.unroll import Plan, unroll
@@ -66,10 +66,26 @@ def rollout(
     check_number("noise", noise)
     plan = Plan(depth, burn_in, grad_steps if torch.is_grad_enabled() else None, lean, detach)
 
+    randomness = Noise(float(noise), generator, seeds)
+    # A traceable model's steps without gradient are one operator. Other loops would be unrolled.
+    if torch.compiler.is_compiling() and not getattr(model, "traceable", False):
+        return outside_graph(_start, model, x, state, plan, randomness, backend)
+    return _start(None, model, x, state, plan, randomness, backend)
+
+
+def _start(
+    compiler: Compiler | None,
+    model: Reasoner,
+    x: Any,
+    state: State | None,
+    plan: Plan,
+    noise: Noise,
+    backend: str,
+) -> Output:
     with torch.set_grad_enabled(plan.grad_steps is not None):
-        dynamics = model.bind(x, Noise(float(noise), generator, seeds), backend)
-        if torch.compiler.is_compiling() and not dynamics.traceable:
-            return outside_graph(_run, dynamics, model, state, plan)
+        dynamics = model.bind(x, noise, backend)
+        if compiler is not None:
+            dynamics.compile_with(compiler)
         return _run(dynamics, model, state, plan)
 
 
@@ -88,7 +104,7 @@ def _run(dynamics: Dynamics, model: Reasoner, state: State | None, plan: Plan) -
             f"the state of {int((~finite).sum())} of {finite.numel()} examples turned non-finite "
             f"(NaN or overflow) within depth {plan.depth}; out.finite says which",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return out
 

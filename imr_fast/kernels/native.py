@@ -47,6 +47,30 @@ def require_cpu(dtype: torch.dtype) -> None:
         raise BackendError(f"the CPU kernels compute in float32, not {dtype}")
 
 
+def cuda_build() -> Any:
+    if not hasattr(extension(), "cuda"):
+        raise BackendError("imr_fast was built without CUDA; put nvcc on the PATH and reinstall")
+    return extension().cuda
+
+
+def require_cuda(device: torch.device, dtype: torch.dtype) -> None:
+    build = cuda_build()
+    if dtype not in (torch.bfloat16, torch.float16):
+        raise BackendError(f"the CUDA kernels compute in bfloat16 or float16, not {dtype}")
+    with torch.cuda.device(device):
+        if cause := _cuda_failure(build, torch.cuda.current_device()):
+            raise BackendError(cause)
+
+
+@functools.cache
+def _cuda_failure(build: Any, index: int) -> str | None:
+    try:
+        build.check_device(index)
+    except RuntimeError as error:
+        return f"the CUDA kernels, which need sm_80 or newer, do not load: {error}"
+    return None
+
+
 def split_steps(steps: int, flops_per_step: float) -> list[range]:
     """`steps` as consecutive runs, one for each native call."""
     size = max(1, int(FLOPS_PER_CALL / flops_per_step))

@@ -39,8 +39,8 @@ class DeepThinking(Model):
 
     def bind(self, x: Tensor, noise: Noise, backend: str) -> Dynamics:
         self.check_tensor("x", x, ("batch", 3, "height", "width"))
-        backend = backends.choose("dt", backend, x.device, self.dtype)
         x = x.to(self.dtype).contiguous(memory_format=torch.channels_last)
+        backend = backends.choose("dt", backend, x, (self.config.width, *x.shape[2:]))
         if noise.scale:
             noise.seeds(x)  # drawn here, never within a recomputation
         return _Dynamics(self, x, noise, backend)

@@ -46,6 +46,7 @@ class EqR(Model):
     """
 
     start: Tensor | None
+    traceable = True
 
     def __init__(self, preset: str = "sudoku", **sizes: Any) -> None:
         super().__init__()
@@ -106,7 +107,9 @@ class EqR(Model):
             config.eps,
             noise,
         )
-        return _Dynamics(self, network, backends.choose("eqr", backend, x.device, self.dtype))
+        inner = (weights[1].shape[1], weights[3].shape[1])
+        sizes = (injected.shape[1], config.width, config.layers, heads, *inner, rotation is not None)
+        return _Dynamics(self, network, backends.choose("eqr", backend, injected, sizes))
 
     def predict(self, logits: Tensor, x: Tensor) -> Tensor:
         return logits.argmax(-1)
@@ -155,4 +158,4 @@ class _Dynamics(Dynamics):
         return state[0][:, self._model.config.prefix :]
 
     def loop(self, state: Pair) -> Loop:
-        return self._kernels.loop(state)
+        return eqr.loop(self.backend, self._network, state)

@@ -51,7 +51,8 @@ class NativeKernels(Kernels, abc.ABC):
         """(batch, channels, height, width) as the kernels take it; a view where possible."""
         h = h.detach().permute(0, 2, 3, 1)
         extra = -h.shape[-1] % self.multiple
-        return (F.pad(h, (0, extra)) if extra else h).contiguous()
+        h = (F.pad(h, (0, extra)) if extra else h).contiguous()
+        return h.clone() if h.data_ptr() % 16 else h  # the CUDA kernels move 16 bytes at a time
 
     def conv(self, index: int, h: Tensor, add: Tensor | None = None, relu: bool = True) -> Tensor:
         return _Conv.apply(h, self.weights[index], add, relu, self, index)

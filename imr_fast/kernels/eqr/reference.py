@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imr_fast.kernels.loop import Loop, PlainLoop, wide
+from imr_fast.kernels.loop import wide
 from imr_fast.kernels.noise import Noise
 
 Pair = tuple[Tensor, Tensor]  # (high, low), each (batch, positions, width)
@@ -92,11 +92,4 @@ class Kernels:
             return high, self.update(low, high, self.network.injected, index)
         return self.update(high, low, None, index), low
 
-    def step(self, state: Pair, depth: int) -> Pair:
-        substeps = self.network.low_updates + 1
-        for index in range(depth * substeps, (depth + 1) * substeps):
-            state = self.substep(state, index)
-        return state
 
-    def loop(self, state: Pair) -> Loop:
-        return PlainLoop(self.step, lambda state: state[0], state, self.backend)

@@ -1,0 +1,66 @@
+"""Deep Thinking on a GPU: the tensor-core kernels of csrc/cuda, and cuDNN's fused calls."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from imr_fast.kernels import native
+from imr_fast.kernels.dt.native import NativeKernels, Readout
+from imr_fast.kernels.dt.reference import Kernels
+
+
+@contextmanager
+def _place(like: Tensor) -> Iterator[tuple[int, int, bool]]:
+    """The device, torch's current stream there, and whether the dtype is bfloat16."""
+    with torch.cuda.device(like.device):
+        stream = torch.cuda.current_stream().cuda_stream
+        yield like.device.index, stream, like.dtype == torch.bfloat16
+
+
+def _described(packed: Tensor) -> tuple[Tensor, int, int]:
+    return packed, packed.shape[3], packed.shape[0]
+
+
+class CudaKernels(NativeKernels):
+    multiple = 32
+
+    @functools.cached_property
+    def _scratch(self) -> Tensor:
+        batch, _, height, width = self.x.shape
+        return self.x.new_empty(2, batch, height, width, self.width + -self.width % self.multiple)
+
+    def pack(self, weight: Tensor) -> Tensor:
+        return weight.permute(0, 2, 3, 1).contiguous()
+
+    def convolve(self, h: Tensor, packed: Tensor, add: Tensor | None, relu: bool) -> Tensor:
+        out = h.new_empty(*h.shape[:3], len(packed))
+        with _place(h) as place:
+            native.cuda_build().conv(h.shape[:3], _described(packed), h, out, add, relu, place)
+        return out
+
+    def iterate(self, state: Tensor, recall: Tensor, readout: Readout, steps: int) -> None:
+        filters = [_described(self.filter(index)) for index in range(8)]
+        with _place(state) as place:
+            native.cuda_build().run_dt(
+                state.shape[:3], filters, state, recall, self._scratch, readout, steps, place
+            )
+
+
+class CudnnKernels(Kernels):
+    """Without gradient, cuDNN adds the residual and applies the ReLU within the convolution."""
+
+    @functools.cached_property
+    def _filters(self) -> list[Tensor]:
+        layout = torch.channels_last
+        return [w.detach().to(self.x.dtype).contiguous(memory_format=layout) for w in self.weights]
+
+    def conv(self, index: int, h: Tensor, add: Tensor | None = None, relu: bool = True) -> Tensor:
+        if torch.is_grad_enabled() or not relu:
+            return super().conv(index, h, add, relu)
+        geometry = ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation, groups
+        if add is None:
+            return torch.cudnn_convolution_relu(h, self._filters[index], None, *geometry)
+        return torch.cudnn_convolution_add_relu(h, self._filters[index], add, 1.0, None, *geometry)

@@ -1,0 +1,42 @@
+"""EqR's steps without gradient on the kernels of csrc/cpu."""
+
+import torch
+
+from imr_fast.kernels import native
+from imr_fast.kernels.eqr.loops import InPlaceLoop
+from imr_fast.kernels.eqr.reference import Network, Pair
+
+
+class CpuLoop(InPlaceLoop):
+    def __init__(self, network: Network, state: Pair, depth: int = 0) -> None:
+        super().__init__(network, state, depth)
+        self._build = native.cpu_build()[1]
+        weights = [weight.detach().float().contiguous() for weight in network.weights]
+        batch, positions, width = network.injected.shape
+        inner = (0 if network.heads else weights[1].shape[1], weights[3].shape[1])
+        self._sizes = (positions, width, len(network.layers), network.heads, *inner)
+        self._packed = weights[0].new_empty(self._build.eqr_floats(self._sizes))
+        self._build.pack_eqr(self._sizes, weights, self._packed, torch.get_num_threads())
+        per_position = self._packed.numel() + 2 * positions * width * len(network.layers)
+        self._flops = 2 * batch * positions * (network.low_updates + 1) * per_position
+
+    def run(self, steps: int, total: torch.Tensor | None) -> None:
+        net = self.network
+        for part in native.split_steps(steps, self._flops):
+            self._build.run_eqr(
+                self._sizes,
+                self._packed,
+                net.rotation,
+                net.injected,
+                *self.state,
+                total,
+                self.seeds,
+                len(net.injected),
+                net.low_updates,
+                len(part),
+                self.first_stream(self.depth + part.start),
+                net.damping,
+                net.eps,
+                net.noise.scale,
+                torch.get_num_threads(),
+            )
