@@ -63,7 +63,9 @@ def cuda_targets(nvcc: str) -> list[str]:
     if listed := os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip():
         for name, numbers in GENERATIONS.items():
             listed = listed.replace(name, numbers)
-        entries = [re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", e) for e in re.split("[; ,]+", listed) if e]
+        entries = [
+            re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", e) for e in re.split("[; ,]+", listed) if e
+        ]
         if not all(entries):
             raise SystemExit(f"imr_fast: cannot read TORCH_CUDA_ARCH_LIST={listed!r}")
         wanted = [(m[1] + m[2] + m[3], bool(m[4])) for m in entries if m and int(m[1]) >= 8]
@@ -80,7 +82,9 @@ def cuda_targets(nvcc: str) -> list[str]:
 
 def cuda_libraries(nvcc: str) -> list[str]:
     """nvcc may be a wrapper script, so it is asked where its libraries are."""
-    plan = subprocess.run([nvcc, "--dryrun", "-c", "x.cu"], capture_output=True, text=True, check=True)
+    plan = subprocess.run(
+        [nvcc, "--dryrun", "-c", "x.cu"], capture_output=True, text=True, check=True
+    )
     settings = dict(re.findall(r"^#\$ (\w+)=(.*)$", plan.stderr, re.MULTILINE))
     folders = [*shlex.split(settings.get("LIBRARIES", "")), f"-L{settings.get('TOP', '.')}/lib"]
     return [*folders, "-lcudart_static", "-lrt", "-ldl", "-lpthread"]

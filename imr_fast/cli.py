@@ -8,6 +8,7 @@ import tyro
 
 from imr_fast import console
 from imr_fast.data import sources
+from imr_fast.doctor import doctor
 from imr_fast.errors import InputError
 from imr_fast.evaluate import evaluate
 from imr_fast.files import unused_folder
@@ -56,6 +57,7 @@ _COMMANDS: dict[str, tuple[Callable[[list[str]], int | None], str]] = {
     "evaluate": (evaluate, "accuracy at every depth, and stability, for both readouts"),
     "compare": (_parsed("compare", _compare), "join reports into tables over seeds"),
     "data export": (_parsed("data export", _export), "write a data set in upstream's layout"),
+    "doctor": (_parsed("doctor", doctor), "check and time the kernels on this machine"),
 }
 
 

@@ -69,14 +69,20 @@ def settled(batch: Batch) -> list[bool]:
     for lag in (1, 2):
         calm &= survives(MARGIN * shifts[lag]) & survives(-MARGIN * shifts[lag])
 
-    # A drift has the same rate over every lag, while jitter and dying transients do not. So if
-    # any lag's rate, kept up to the full depth, changes little, no drift can change much.
+    # What movement is left could be a slow drift. It is none if it turns instead of going on the
+    # same way, unless it is shrinking so fast that a drift could lie hidden beneath it.
+    new, old = states[0] - states[1], states[1] - states[2]
+    new_size, old_size = new.norm(dim=1), old.norm(dim=1)
+    jitters = (torch.linalg.vecdot(new, old) < 0.5 * new_size * old_size) & (
+        4 * new_size > old_size
+    )
+    # A drift has the same rate over every lag, so the lag with the least is a bound on it.
     harmless = torch.zeros_like(calm)
     for lag in range(1, HISTORY):
         ahead = (options.depth - depths) / (options.window * lag)
         harmless |= (
             (windows > lag)
-            & (ahead * moved[lag] < TOLERANCE)
+            & (jitters | (ahead * moved[lag] < TOLERANCE))
             & survives(per_example(ahead, logits[0]) * shifts[lag])
         )
     return (calm & harmless).tolist()

@@ -85,7 +85,12 @@ def obstacle(family: str, backend: str, device: torch.device, dtype: torch.dtype
 def choose(family: str, backend: str, x: Tensor, sizes: tuple[int, ...] = ()) -> str:
     """The backend that will run the batch x: the one named, or for "auto" the best that can."""
     bucket = 1
-    while backend == "auto" and x.device.type in CHECKED_DEVICES and sizes and bucket < min(len(x), 256):
+    while (
+        backend == "auto"
+        and x.device.type in CHECKED_DEVICES
+        and sizes
+        and bucket < min(len(x), 256)
+    ):
         bucket *= 4
     sizes = tuple([operator.index(size) for size in sizes])
     flags = (torch.is_grad_enabled(), torch.compiler.is_compiling())

@@ -82,7 +82,9 @@ def check(workload: Workload, candidates: list[str]) -> dict[str, Verdict]:
         verdicts[name] = verdict = Verdict()
         try:
             with _undisturbed(workload.device):
-                truth = truth or make_trial(workload, "reference", torch.float64).results(workload.gradient)
+                truth = truth or make_trial(workload, "reference", torch.float64).results(
+                    workload.gradient
+                )
                 trial = make_trial(workload, name, workload.dtype)
                 errors = _errors(trial.results(workload.gradient), truth)
                 verdict.error = float(torch.tensor(errors).nan_to_num(1e9).max())

@@ -82,6 +82,10 @@ def _plain_normal(seeds: Tensor, stream: int, rows: int, width: int) -> Tensor:
 @torch.library.custom_op("imr_fast::normal", mutates_args=())
 def normal(seeds: Tensor, stream: int, rows: int, width: int, backend: str) -> Tensor:
     """(examples, rows, width) standard normal draws in float32."""
+    if backend == "triton":
+        from imr_fast.kernels.triton import damping
+
+        return damping.normal(seeds, stream, rows, width)
     if backend == "native" and seeds.device.type == "cpu":
         out = torch.empty(len(seeds), rows, width, dtype=torch.float32, device="cpu")
         native.cpu_build()[1].fill_normal(out, seeds, out.shape, stream, torch.get_num_threads())

@@ -47,7 +47,11 @@ class Trial:
     def results(self, gradient: bool) -> list[Tensor]:
         loop = self.loop(self.state)
         loop.advance(1)
-        return [*tree_leaves(loop.state), *tree_leaves(loop.total), *(self.gradients() if gradient else [])]
+        return [
+            *tree_leaves(loop.state),
+            *tree_leaves(loop.total),
+            *(self.gradients() if gradient else []),
+        ]
 
 
 def make_trial(workload: Workload, backend: str, dtype: torch.dtype) -> Trial:
@@ -62,7 +66,9 @@ def make_trial(workload: Workload, backend: str, dtype: torch.dtype) -> Trial:
         # A power of two, so that the weights stay exact in the workload's dtype.
         scales = [2.0 ** -round(math.log2(math.prod(shape[1:])) / 2) for shape in shapes]
         master = torch.promote_types(dtype, torch.float32)
-        return [(draw(*s).to(master) * k).requires_grad_() for s, k in zip(shapes, scales, strict=True)]
+        return [
+            (draw(*s).to(master) * k).requires_grad_() for s, k in zip(shapes, scales, strict=True)
+        ]
 
     build = _dt_trial if workload.family == "dt" else _eqr_trial
     values = math.prod(workload.sizes[: 3 if workload.family == "dt" else 2])

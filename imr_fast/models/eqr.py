@@ -108,7 +108,14 @@ class EqR(Model):
             noise,
         )
         inner = (weights[1].shape[1], weights[3].shape[1])
-        sizes = (injected.shape[1], config.width, config.layers, heads, *inner, rotation is not None)
+        sizes = (
+            injected.shape[1],
+            config.width,
+            config.layers,
+            heads,
+            *inner,
+            rotation is not None,
+        )
         return _Dynamics(self, network, backends.choose("eqr", backend, injected, sizes))
 
     def predict(self, logits: Tensor, x: Tensor) -> Tensor:

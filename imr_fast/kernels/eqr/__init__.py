@@ -71,9 +71,16 @@ class _OpaqueLoop(InPlaceLoop):
 
     def run(self, steps: int, total: Tensor | None) -> None:
         net = self.network
-        tensors = (net.injected, [weight.detach() for weight in net.weights], net.rotation, self.seeds)
+        tensors = (
+            net.injected,
+            [weight.detach() for weight in net.weights],
+            net.rotation,
+            self.seeds,
+        )
         numbers = (net.heads, net.low_updates, net.damping, net.eps, net.noise.scale)
-        high, low, added = advance(*self.state, *tensors, *numbers, self.depth, steps, self._backend)
+        high, low, added = advance(
+            *self.state, *tensors, *numbers, self.depth, steps, self._backend
+        )
         self.state = high, low
         if total is not None:
             self.total = total + added

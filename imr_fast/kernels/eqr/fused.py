@@ -54,7 +54,9 @@ def add_norm(x: Tensor, y: Tensor, size: int, eps: float) -> Tensor:
 
 @_operator
 def add_norm_backward(x: Tensor, y: Tensor, grad: Tensor, size: int, eps: float) -> Tensor:
-    return _triton("pointwise").add_norm(x.contiguous(), y.contiguous(), grad.contiguous(), size, eps)
+    return _triton("pointwise").add_norm(
+        x.contiguous(), y.contiguous(), grad.contiguous(), size, eps
+    )
 
 
 def _save_add_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -127,7 +129,9 @@ attend.register_autograd(
 
 
 @_operator
-def damp(h: Tensor, out: Tensor, seeds: Tensor | None, stream: int, damping: float, noise: float) -> Tensor:
+def damp(
+    h: Tensor, out: Tensor, seeds: Tensor | None, stream: int, damping: float, noise: float
+) -> Tensor:
     """(1 - damping) h + damping out, plus the noise of `stream`."""
     return _triton("damping").damp(h.contiguous(), out.contiguous(), seeds, stream, damping, noise)
 

@@ -91,5 +91,3 @@ class Kernels:
         if (index + 1) % (self.network.low_updates + 1):
             return high, self.update(low, high, self.network.injected, index)
         return self.update(high, low, None, index), low
-
-

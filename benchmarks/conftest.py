@@ -1,0 +1,79 @@
+"""Prints each path beside the fastest plain PyTorch of the same run, and stores the results."""
+
+import json
+import platform
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from imr_fast.doctor import machine
+
+TIMES, MEMORY = [], []
+
+
+def pytest_addoption(parser):
+    parser.addoption("--results", type=Path, help="write the results to this JSON file")
+
+
+@pytest.fixture
+def race(benchmark):
+    """race(case, path, function, updates): a path whose name starts with "plain" is a baseline."""
+
+    def run(case, path, function, updates, target=None, rounds=5):
+        def whole():
+            function()
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+
+        began = time.perf_counter()
+        whole()
+        cold = time.perf_counter() - began
+        benchmark.group = case
+        benchmark.pedantic(whole, rounds=rounds)
+        stats = benchmark.stats.stats
+        times = {"cold": cold, "best": stats.min, "median": stats.median, "worst": stats.max}
+        TIMES.append({"case": case, "path": path, "updates": updates, "target": target, **times})
+
+    return run
+
+
+@pytest.fixture
+def record_memory():
+    def record(case, measured, baseline, versus, target):
+        sizes = {"bytes": measured, "baseline_bytes": baseline, "ratio": measured / baseline}
+        MEMORY.append({"case": case, "versus": versus, "target": target, **sizes})
+
+    return record
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    say = terminalreporter.write_line
+    terminalreporter.section(f"example-updates per second on {platform.machine()}")
+    for case in dict.fromkeys(row["case"] for row in TIMES):
+        rows = [row for row in TIMES if row["case"] == case]
+        baseline = min((r["best"] for r in rows if r["path"].startswith("plain")), default=None)
+        say(case)
+        for row in rows:
+            line = f"  {row['path']:<28}{row['updates'] / row['best']:>12,.1f}/s"
+            line += f"  cold {row['cold']:6.2f} s  warm {row['best']:.3f} to {row['worst']:.3f} s"
+            if baseline:
+                row["ratio"] = baseline / row["best"]
+                line += f"  {row['ratio']:5.2f}×"
+                if row["target"]:
+                    line += f"  target {row['target']:.2f}×: "
+                    line += "met" if row["ratio"] >= row["target"] else "MISSED"
+            say(line)
+    if MEMORY:
+        terminalreporter.section("peak memory")
+    for row in MEMORY:
+        say(
+            f"{row['case']}: {row['bytes'] / 1e6:,.0f} MB, against {row['baseline_bytes'] / 1e6:,.0f} MB "
+            f"({row['versus']}); ratio {row['ratio']:.3f}, target at most {row['target']:.3f}: "
+            + ("met" if row["ratio"] <= row["target"] else "MISSED")
+        )
+    if path := config.getoption("--results", None):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        results = {"format": 1, "machine": machine(), "times": TIMES, "memory": MEMORY}
+        path.write_text(json.dumps(results, indent=1) + "\n")
