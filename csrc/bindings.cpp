@@ -72,6 +72,13 @@ void bind_cpu(py::module_& module) {
           },
           ReleaseGil())
       .def(
+          "weight_gradient",
+          [](const Kernels& kernels, Shape shape, In in, In grad, int64_t inputs, int64_t outputs,
+             Out out, int threads) {
+            kernels.weight_gradient({to_images(shape), in, grad, inputs, outputs, out}, threads);
+          },
+          ReleaseGil())
+      .def(
           "run_dt",
           [](const Kernels& kernels, Shape shape, std::array<Filter, kDtConvs> filters, Out state,
              In recall, Readout readout, int64_t steps, int threads) {

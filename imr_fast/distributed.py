@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from imr_fast.errors import InputError
+from imr_fast.errors import BackendError, InputError
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ def on_first(action: Callable[[], T]) -> T:
     if rank() == 0:
         try:
             outcome[0] = action()
-        except (InputError, OSError) as error:
+        except (InputError, BackendError, OSError) as error:
             outcome[1] = error
     dist.broadcast_object_list(outcome)
     if outcome[1] is not None:

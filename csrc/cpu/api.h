@@ -25,6 +25,13 @@ struct Conv {
   bool relu = false;
 };
 
+struct WeightGradient {
+  Images images;
+  const float *in, *grad;
+  int64_t inputs, outputs;
+  float* out;  // (3, 3, inputs, outputs)
+};
+
 struct DtRun {
   Images images;
   Filter filters[kDtConvs];
@@ -70,6 +77,7 @@ struct Kernels {
   void (*pack_filter)(const float* weight, int64_t inputs, int64_t outputs, float* packed,
                       int threads);
   void (*conv)(const Conv& conv, int threads);
+  void (*weight_gradient)(const WeightGradient& job, int threads);
   void (*run_dt)(const DtRun& run, int threads);
   int64_t (*eqr_floats)(const EqrShape& shape);
   // `weights` has four matrices for each layer: the mixing's two, then the swiglu's two.

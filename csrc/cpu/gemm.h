@@ -17,6 +17,9 @@ constexpr int kPanelVecs = 2;
 #endif
 constexpr int kPanel = kPanelVecs * kLanes;
 
+// A row stride of an odd number of cache lines, so that rows do not share cache sets.
+constexpr int64_t stride_for(int64_t size) { return (ceil_div(size, kCacheLine) | 1) * kCacheLine; }
+
 // The left-hand matrix: entry (r, k) is data[r * row_stride + k * depth_stride].
 struct Left {
   const float* data;
@@ -97,6 +100,15 @@ inline void multiply_into(Left a, int64_t rows, const float* b, int64_t depth, i
   multiply(a, rows, b, depth, columns, [=](int64_t row, int64_t column, Vec sum) IMR_LAMBDA {
     store(out + row * out_stride + column, sum);
   });
+}
+
+// out = residual + a times a packed matrix; both have rows `stride` apart.
+inline void multiply_onto(Left a, int64_t rows, const float* b, int64_t depth, int64_t columns,
+                          const float* residual, float* out, int64_t stride) {
+  multiply(a, rows, b, depth, round_up(columns, kLanes),
+           [=](int64_t row, int64_t column, Vec sum) IMR_LAMBDA {
+             store(out + row * stride + column, sum + load(residual + row * stride + column));
+           });
 }
 
 }  // namespace imr::cpu::IMR_ISA

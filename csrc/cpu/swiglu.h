@@ -10,9 +10,6 @@ constexpr int64_t kBlockRows = 128;
 constexpr int64_t kInnerChunk = 256;
 constexpr float kLog2E = 1.44269504f;
 
-// A row stride of an odd number of cache lines, so that rows do not share cache sets.
-constexpr int64_t stride_for(int64_t size) { return (ceil_div(size, kCacheLine) | 1) * kCacheLine; }
-
 // Packs the matrix with entries entry(k, column), and returns where it ends.
 template <class Entry>
 float* pack_matrix(float* to, int64_t depth, int64_t columns, Team team, Entry entry) {
@@ -47,15 +44,6 @@ inline float* pack_swiglu(float* to, const float* gate_up, const float* down, in
     });
   }
   return to;
-}
-
-// out = residual + a times a packed matrix; both have rows `stride` apart.
-inline void multiply_onto(Left a, int64_t rows, const float* b, int64_t depth, int64_t columns,
-                          const float* residual, float* out, int64_t stride) {
-  multiply(a, rows, b, depth, round_up(columns, kLanes),
-           [=](int64_t row, int64_t column, Vec sum) IMR_LAMBDA {
-             store(out + row * stride + column, sum + load(residual + row * stride + column));
-           });
 }
 
 // RMSNorm with no gain.

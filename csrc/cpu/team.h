@@ -1,8 +1,6 @@
 // Threads, their shares of the work, and their scratch memory.
 #pragma once
 
-#include <new>
-
 #ifdef _OPENMP
 #include <omp.h>
 #endif
@@ -84,19 +82,20 @@ void parallel([[maybe_unused]] int threads, Body body) {
   }
 }
 
-// `slots` uninitialised buffers, each starting on a cache line.
+// `slots` uninitialised buffers, each starting on a cache line. Aligned by hand, since glibc does
+// not reuse a freed block for an aligned request of the same size.
 class Scratch {
-  static constexpr std::align_val_t kAlignment{64};
   const int64_t stride_;
-  float* const data_;
+  float* const block_;
 
  public:
   Scratch(int64_t slots, int64_t floats)
-      : stride_(round_up(floats, kCacheLine)),
-        data_(static_cast<float*>(operator new(slots * stride_ * sizeof(float), kAlignment))) {}
+      : stride_(round_up(floats, kCacheLine)), block_(new float[slots * stride_ + kCacheLine]) {}
   Scratch(const Scratch&) = delete;
-  ~Scratch() { operator delete(data_, kAlignment); }
-  float* operator[](int64_t slot) const { return data_ + slot * stride_; }
+  ~Scratch() { delete[] block_; }
+  float* operator[](int64_t slot) const {
+    return block_ + -reinterpret_cast<uintptr_t>(block_) % 64 / sizeof(float) + slot * stride_;
+  }
 };
 
 }  // namespace imr::cpu::IMR_ISA

@@ -9,6 +9,7 @@ namespace imr::cpu::IMR_ISA {
 
 // Interpolation at 0, +-a, +-b and infinity. These points round less than the usual 1 and 2.
 constexpr float kA = 0.625f, kB = 1.5f, kA2 = kA * kA, kB2 = kB * kB;
+constexpr float kNormA = 2 * kA2 * (kA2 - kB2), kNormB = 2 * kB2 * (kB2 - kA2);
 constexpr int kPoints = 36;
 
 // Tiles that a thread transforms before it multiplies: each weight is fetched once per block.
@@ -18,7 +19,6 @@ constexpr int kBlockTiles = 24;
 template <int Step>
 IMR_INLINE void transform_filter(Vec* g) {  // 3 -> 6
   const Vec g0 = g[0], g1 = g[Step], g2 = g[2 * Step];
-  constexpr float kNormA = 2 * kA2 * (kA2 - kB2), kNormB = 2 * kB2 * (kB2 - kA2);
   g[0] = g0 / (kA2 * kB2);
   g[Step] = (g0 + kA2 * g2 + kA * g1) / kNormA;
   g[2 * Step] = (g0 + kA2 * g2 - kA * g1) / kNormA;
@@ -76,6 +76,93 @@ inline int64_t tiles_per_image(Images images) {
   return ceil_div(images.height, 4) * ceil_div(images.width, 4);
 }
 
+struct Tile {
+  int64_t y, x, pixel;  // of its top left output; `pixel` counts through all images
+};
+
+inline Tile locate(Images images, int64_t index) {
+  const int64_t across = ceil_div(images.width, 4), each = tiles_per_image(images);
+  const int64_t y = index % each / across * 4, x = index % each % across * 4;
+  return {y, x, (index / each * images.height + y) * images.width + x};
+}
+
+inline Tile after(Images images, Tile tile) {
+  if (tile.x + 4 < images.width) return {tile.y, tile.x + 4, tile.pixel + 4};
+  const int64_t rows = least(4, images.height - tile.y);
+  return {tile.y + 4 < images.height ? tile.y + 4 : 0, 0,
+          tile.pixel - tile.x + rows * images.width};
+}
+
+// `zeros` stands in for a row outside the image, and holds 6 * channels of them.
+inline void read_tile(Images images, const float* in, int64_t channels, const float* zeros,
+                      Tile tile, float* to, int64_t plane) {
+  const int64_t first = tile.x == 0, end = images.width - tile.x + 1;
+  const float* rows[6];  // each points at column 1 of the 6 x 6 patch
+  IMR_UNROLL
+  for (int row = 0; row < 6; ++row) {
+    const int64_t y = tile.y + row - 1, pixel = tile.pixel + (row - 1) * images.width;
+    rows[row] = y >= 0 && y < images.height ? in + pixel * channels : zeros + channels;
+  }
+  for (int64_t c = 0; c < channels; c += kLanes) {
+    Vec d[kPoints];
+    IMR_UNROLL
+    for (int column = 0; column < 6; ++column) {
+      const int64_t at = c + (column - 1) * channels;
+      if (__builtin_expect(column < first || column >= end, false)) {
+        IMR_UNROLL
+        for (int row = 0; row < 6; ++row) d[6 * row + column] = Vec{};
+        continue;
+      }
+      IMR_UNROLL
+      for (int row = 0; row < 6; ++row) {
+        d[6 * row + column] = load(rows[row] + at);
+        if (column >= 2 && row >= 2) prefetch(rows[row] + at + 4 * channels);
+      }
+      transform_input<6>(d + column);
+    }
+    float* next = to + c;
+    IMR_UNROLL
+    for (int row = 0; row < 6; ++row) {
+      transform_input<1>(d + 6 * row);
+      IMR_UNROLL
+      for (int column = 0; column < 6; ++column, next += plane) store(next, d[6 * row + column]);
+    }
+  }
+}
+
+template <bool Whole>
+inline void write_tile(const Conv conv, Tile tile, const float* from, int64_t plane) {
+  const int64_t channels = conv.filter.outputs;
+  const int64_t rows = conv.images.height - tile.y, columns = conv.images.width - tile.x;
+  for (int64_t c = 0; c < channels; c += kLanes) {
+    Vec m[kPoints];
+    const float* next = from + c;
+    IMR_UNROLL
+    for (int row = 0; row < 6; ++row) {
+      IMR_UNROLL
+      for (int column = 0; column < 6; ++column, next += plane) m[6 * row + column] = load(next);
+      transform_output<1>(m + 6 * row);
+    }
+    IMR_UNROLL
+    for (int column = 0; column < 4; ++column) {
+      transform_output<6>(m + column);
+      IMR_UNROLL
+      for (int row = 0; row < 4; ++row) {
+        if (!Whole && (row >= rows || column >= columns)) continue;
+        const int64_t at = (tile.pixel + row * conv.images.width + column) * channels + c;
+        Vec value = m[6 * row + column];
+        if (conv.add) {
+          value += load(conv.add + at);
+          prefetch(conv.add + at + 4 * channels);
+        }
+        if (conv.relu) value = larger(Vec{}, value);
+        store(conv.out + at, value);
+        prefetch(conv.out + at + 4 * channels);
+      }
+    }
+  }
+}
+
 // One thread's convolutions, for filters of at most `channels` inputs and outputs.
 class Convolver {
  public:
@@ -89,14 +176,15 @@ class Convolver {
 
   // Computes this thread's share of the tiles, then waits for the team.
   void operator()(const Conv& conv, Team team) const {
-    const auto [packed, inputs, outputs] = conv.filter;
+    const int64_t inputs = conv.filter.inputs, outputs = conv.filter.outputs;
     const int64_t plane = plane_floats(most(inputs, outputs));
     const Range mine = team.share(conv.images.count * tiles_per_image(conv.images));
     for_blocks(mine, kBlockTiles, kTileRows, [&](Range block) {
       Tile tiles[kBlockTiles];
       for (int64_t i = 0; i < block.size(); ++i) {
         tiles[i] = i ? after(conv.images, tiles[i - 1]) : locate(conv.images, block.begin);
-        read_tile(conv, tiles[i], planes_ + plane + i * inputs, plane);
+        read_tile(conv.images, conv.in, conv.filter.inputs, zeros_, tiles[i],
+                  planes_ + plane + i * inputs, plane);
       }
       // Each product overwrites the plane that the one before has used up, and finds it in cache.
       for (int point = 0; point < kPoints; ++point) {
@@ -115,94 +203,8 @@ class Convolver {
   }
 
  private:
-  struct Tile {
-    int64_t y, x, pixel;  // of its top left output; `pixel` counts through all images
-  };
-
   // The extra cache line keeps the 36 planes out of each other's cache sets.
   static int64_t plane_floats(int64_t channels) { return kBlockTiles * channels + kCacheLine; }
-
-  static Tile locate(Images images, int64_t index) {
-    const int64_t across = ceil_div(images.width, 4), each = tiles_per_image(images);
-    const int64_t y = index % each / across * 4, x = index % each % across * 4;
-    return {y, x, (index / each * images.height + y) * images.width + x};
-  }
-
-  static Tile after(Images images, Tile tile) {
-    if (tile.x + 4 < images.width) return {tile.y, tile.x + 4, tile.pixel + 4};
-    const int64_t rows = least(4, images.height - tile.y);
-    return {tile.y + 4 < images.height ? tile.y + 4 : 0, 0,
-            tile.pixel - tile.x + rows * images.width};
-  }
-
-  void read_tile(const Conv& conv, Tile tile, float* to, int64_t plane) const {
-    const int64_t channels = conv.filter.inputs;
-    const int64_t first = tile.x == 0, end = conv.images.width - tile.x + 1;
-    const float* rows[6];  // each points at column 1 of the 6 x 6 patch
-    IMR_UNROLL
-    for (int row = 0; row < 6; ++row) {
-      const int64_t y = tile.y + row - 1, pixel = tile.pixel + (row - 1) * conv.images.width;
-      rows[row] = y >= 0 && y < conv.images.height ? conv.in + pixel * channels : zeros_ + channels;
-    }
-    for (int64_t c = 0; c < channels; c += kLanes) {
-      Vec d[kPoints];
-      IMR_UNROLL
-      for (int column = 0; column < 6; ++column) {
-        const int64_t at = c + (column - 1) * channels;
-        if (__builtin_expect(column < first || column >= end, false)) {
-          IMR_UNROLL
-          for (int row = 0; row < 6; ++row) d[6 * row + column] = Vec{};
-          continue;
-        }
-        IMR_UNROLL
-        for (int row = 0; row < 6; ++row) {
-          d[6 * row + column] = load(rows[row] + at);
-          if (column >= 2 && row >= 2) prefetch(rows[row] + at + 4 * channels);
-        }
-        transform_input<6>(d + column);
-      }
-      float* next = to + c;
-      IMR_UNROLL
-      for (int row = 0; row < 6; ++row) {
-        transform_input<1>(d + 6 * row);
-        IMR_UNROLL
-        for (int column = 0; column < 6; ++column, next += plane) store(next, d[6 * row + column]);
-      }
-    }
-  }
-
-  template <bool Whole>
-  static void write_tile(const Conv conv, Tile tile, const float* from, int64_t plane) {
-    const int64_t channels = conv.filter.outputs;
-    const int64_t rows = conv.images.height - tile.y, columns = conv.images.width - tile.x;
-    for (int64_t c = 0; c < channels; c += kLanes) {
-      Vec m[kPoints];
-      const float* next = from + c;
-      IMR_UNROLL
-      for (int row = 0; row < 6; ++row) {
-        IMR_UNROLL
-        for (int column = 0; column < 6; ++column, next += plane) m[6 * row + column] = load(next);
-        transform_output<1>(m + 6 * row);
-      }
-      IMR_UNROLL
-      for (int column = 0; column < 4; ++column) {
-        transform_output<6>(m + column);
-        IMR_UNROLL
-        for (int row = 0; row < 4; ++row) {
-          if (!Whole && (row >= rows || column >= columns)) continue;
-          const int64_t at = (tile.pixel + row * conv.images.width + column) * channels + c;
-          Vec value = m[6 * row + column];
-          if (conv.add) {
-            value += load(conv.add + at);
-            prefetch(conv.add + at + 4 * channels);
-          }
-          if (conv.relu) value = larger(Vec{}, value);
-          store(conv.out + at, value);
-          prefetch(conv.out + at + 4 * channels);
-        }
-      }
-    }
-  }
 
   const float* const zeros_;
   float* const planes_;

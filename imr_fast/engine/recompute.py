@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
+from imr_fast.engine.heap import release_holes
+
 
 @contextlib.contextmanager
 def no_gradient() -> Iterator[None]:
@@ -78,6 +80,8 @@ def recomputed(
     leaves, layout = tree_flatten(argument)
 
     def flat(*leaves: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            release_holes(list(leaves))
         return function(tree_unflatten(leaves, layout))
 
     if modules is None:

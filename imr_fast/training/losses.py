@@ -9,7 +9,8 @@ from imr_fast.data.dataset import IGNORE
 def log_stablemax(logits: Tensor) -> Tensor:
     """log p over the last axis, for p ∝ x + 1 where x ≥ 0, else 1 / (1 − x). In float64."""
     x = logits.double()
-    scores = torch.where(x >= 0, x.clamp(min=0).log1p(), -(-x).clamp(min=0).log1p())
+    sign = torch.where(x >= 0, 1.0, -1.0)  # not x.sign(), which has no slope at 0
+    scores = sign * (sign * x).log1p()
     return scores.log_softmax(-1)
 
 

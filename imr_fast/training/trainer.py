@@ -1,6 +1,7 @@
 """The state of a run, one update of it, and its checkpoints."""
 
 import copy
+import dataclasses
 import math
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ from imr_fast import distributed
 from imr_fast.checkpoints import own
 from imr_fast.checkpoints.loading import head_moments, load
 from imr_fast.data.dataset import DataSet
-from imr_fast.errors import DivergedError, InputError
+from imr_fast.errors import BackendError, DivergedError, InputError
 from imr_fast.evaluation.options import Options
 from imr_fast.evaluation.schedule import try_out
+from imr_fast.kernels.backends import warn_once
+from imr_fast.kernels.noise import Noise
 from imr_fast.models.deep_thinking import DeepThinking
 from imr_fast.models.eqr import EqR
 from imr_fast.training.methods import FIGURES, METHODS, Update
@@ -64,19 +67,32 @@ class Trainer:
         self._digest = data.digest()
         model = new_model(settings, data) if stored is None else own.restore(*stored, ema=False)
         self.model: Any = model.compute_in(dtype_of(settings, device)).to(device).train()
+        self._asked = settings
         self.check_fit(data)
+        self.slots = Slots(data, settings, device)
+        backend = distributed.on_first(lambda: self._pick_backend(stored))
+        self.settings = dataclasses.replace(settings, backend=backend)
         if settings.method == "finetune":
             for name, weight in self.model.named_parameters():
                 weight.requires_grad_(name.split(".")[0] == "head")
         self.updater = Updater(self.model, settings)
-        self.slots = Slots(data, settings, device)
         if stored is not None:
             self._restore(*stored)
         elif settings.method == "finetune" and settings.optimizer == "adam" and settings.init:
             self.updater.load_moments(head_moments(settings.init))
 
     def check_fit(self, data: DataSet) -> None:
-        try_out(self.model, data, data.parts[0], Options(backend=self.settings.backend))
+        try_out(self.model, data, data.parts[0], Options(backend="reference"))
+
+    def _pick_backend(self, stored: Stored | None) -> str:
+        """One choice for all processes, which a resumed run keeps while it can."""
+        x = self.slots.x[self.slots.micro_batches()[0]]
+        if stored is not None and self.settings.backend == "auto":
+            try:
+                return self.model.bind(x, Noise(0.0), stored[1]["run"]["backend"]).backend
+            except BackendError as error:
+                warn_once(f"the resumed run changes its backend, since {error}")
+        return self.model.bind(x, Noise(0.0), self.settings.backend).backend
 
     def accumulate(self, stop: bool = False) -> dict[str, float]:
         """Leave the whole batch's gradient on the weights. `stop` is voted on by all processes."""
@@ -122,7 +138,8 @@ class Trainer:
             "validated_at": self.validated_at,
             "best": self.best,
             "data_sha256": self._digest,
-            "settings": stored_form(self.settings),
+            "backend": self.settings.backend,
+            "settings": stored_form(self._asked),
         }
         distributed.on_first(lambda: own.write(path, self.model, sections, {"run": run}))
 

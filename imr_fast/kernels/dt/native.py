@@ -37,6 +37,9 @@ class NativeKernels(Kernels, abc.ABC):
     def iterate(self, state: Tensor, recall: Tensor, readout: Readout, steps: int) -> None:
         """`steps` iterations in place on padded tensors."""
 
+    def weight_gradient(self, h: Tensor, grad: Tensor) -> Tensor:
+        return torch.nn.grad.conv2d_weight(h, (grad.shape[1], h.shape[1], 3, 3), grad, padding=1)
+
     def filter(self, index: int, backward: bool = False) -> Tensor:
         if (index, backward) not in self._filters:
             weight = self.weights[index].detach()
@@ -67,7 +70,7 @@ def _unpadded(h: Tensor, channels: int) -> Tensor:
 
 
 class _Conv(torch.autograd.Function):
-    """A native convolution. Its input gradient is native too; the weight's is the library's."""
+    """A native convolution. Its input gradient is the same kernel with the filter turned round."""
 
     @staticmethod
     def forward(
@@ -100,7 +103,7 @@ class _Conv(torch.autograd.Function):
             grad_h = kernels.convolve(kernels.padded(grad), transposed, None, False)
             grad_h = _unpadded(grad_h, h.shape[1])
         if ctx.needs_input_grad[1]:
-            grad_weight = torch.nn.grad.conv2d_weight(h, weight.shape, grad, padding=1)
+            grad_weight = kernels.weight_gradient(h, grad)
         return grad_h, grad_weight, grad if ctx.needs_input_grad[2] else None, None, None, None
 
 

@@ -1,0 +1,34 @@
+VENV ?= .venv
+PYTHON ?= python3
+BIN := $(VENV)/bin
+READY := $(VENV)/.imr_fast-installed
+NATIVE := $(wildcard csrc/*.* csrc/*/*.*)
+
+.PHONY: setup demo test lint benchmark gpu-check
+
+setup: $(READY)
+
+$(READY): pyproject.toml setup.py $(NATIVE)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -e ".[dev]"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python -m imr_fast.train $(ARGS)
+
+test: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/cuda/*.h tests/cuda/*.cpp
+	$(BIN)/lint-imports
+
+benchmark: $(READY)
+	$(BIN)/python -m pytest benchmarks $(ARGS)
+
+# With the PYTHON at hand and no network: docs/kernels.md lists what it needs.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(ARGS)

@@ -1,0 +1,108 @@
+"""torch.compile and DistributedDataParallel."""
+
+import copy
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import imr_fast
+from tests.helpers import assert_same, batch_for, error, gradients, lively_dt, python, small_eqr
+
+
+class Step(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, state, x):
+        return self.layer(state + x).tanh()
+
+
+def module(**options):
+    head = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
+    return imr_fast.ImR(Step(), head, depth=6, **options)
+
+
+def compiled_nodes(model, *arguments, fullgraph=False, **options):
+    nodes = []
+
+    def compiler(graph, _):
+        nodes.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    out = torch.compile(model, backend=compiler, fullgraph=fullgraph)(*arguments, **options)
+    out.mean_logits.sum().backward()
+    return nodes
+
+
+def test_the_step_is_compiled_and_the_loop_is_not():
+    x, state = torch.randn(2, 3, 4)
+    shallow, deep = (compiled_nodes(module(), x, state, depth=d) for d in (8, 300))
+    assert "tanh" in shallow and len(deep) == len(shallow)
+
+
+@pytest.mark.parametrize("backend", ["reference", "native"])
+def test_eqr_is_one_graph_of_one_size(backend):
+    model = small_eqr().train()
+    options = {"fullgraph": True, "grad_steps": 1, "backend": backend}
+    shallow, deep = (compiled_nodes(model, batch_for(model), depth=d, **options) for d in (3, 40))
+    assert len(deep) == len(shallow)
+
+
+@pytest.mark.parametrize(
+    ("build", "compiler"),
+    [(module, "inductor"), (small_eqr, "aot_eager"), (lambda: lively_dt(4), "aot_eager")],
+)
+def test_compiled_results_and_gradients(build, compiler):
+    torch.compiler.reset()
+    model = build()
+    compiled = torch.compile(model, backend=compiler)
+    for batch in (3, 5):  # the second makes the batch size symbolic
+        inputs = tuple(torch.randn(2, batch, 4)) if build is module else (batch_for(model, batch),)
+        options = {
+            "depth": 4,
+            "grad_steps": 1,
+            "burn_in": 1,
+            "noise": 0.01,
+            "seeds": torch.arange(batch),
+        }
+        out, expected = compiled(*inputs, **options), model(*inputs, **options)
+        assert error(out.mean_logits, expected.mean_logits) < 1e-5
+        assert_same(gradients(model, out), gradients(model, expected), 1e-4)
+
+
+def test_ddp_with_parameters_that_get_no_gradient():
+    assert python(__file__, processes=2).count("agreed") == 2
+
+
+def three_updates_under_ddp(model, inputs, find_unused, **options):
+    plain = copy.deepcopy(model)
+    wrapped = nn.parallel.DistributedDataParallel(model, find_unused_parameters=find_unused)
+    for net, share in ((wrapped, slice(dist.get_rank(), None, 2)), (plain, slice(None))):
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            out = net(
+                *(part[share] for part in inputs), depth=4, seeds=torch.arange(4)[share], **options
+            )
+            out.mean_logits.square().mean().backward()
+            optimizer.step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    for find_unused in (False, True):
+        for grad_steps in (0, 2):
+            three_updates_under_ddp(
+                module(), torch.randn(2, 4, 4), find_unused, grad_steps=grad_steps
+            )
+        for model in (lively_dt(4), small_eqr()):  # no gradient for the projection, or for halting
+            three_updates_under_ddp(model, [batch_for(model, 4)], find_unused, grad_steps=1)
+    dist.destroy_process_group()
+    sys.stdout.write("agreed\n")

@@ -1,0 +1,193 @@
+import errno
+import json
+import multiprocessing
+import random
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import imr_fast
+from imr_fast import cli
+from imr_fast.checkpoints import own
+from imr_fast.kernels import backends
+from imr_fast.training.trainer import Trainer
+from tests.helpers import FIXTURES, TINY, flags, python
+
+FULL = TINY | {
+    "optimizer": "adam-atan2",
+    "ema": 0.9,
+    "loss": "stablemax",
+    "replace_probability": 0.3,
+}
+DT = TINY | {"preset": "dt-imr", "data": "dt-mazes:size=5", "width": 4, "depth": 3, "grad_steps": 2}
+
+
+def assert_same_run(folder, other):
+    """Weights, EMA, optimizer, carried states and counters, bit for bit; and the logged losses."""
+    torch.testing.assert_close(
+        *(own.read(Path(f, "last.safetensors"))[0] for f in (folder, other)), rtol=0, atol=0
+    )
+    logs = [
+        map(json.loads, Path(f, "metrics.jsonl").read_text().splitlines()) for f in (folder, other)
+    ]
+    ours, theirs = (
+        [(line["step"], line["task_loss"]) for line in log if "task_loss" in line] for log in logs
+    )
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("settings", [TINY, FULL, DT])
+def test_resuming_changes_no_bit(command, settings, two_threads):
+    command("train", *flags(settings | {"steps": 8, "out": "whole"}))
+    command("train", *flags(settings | {"out": "halves"}))
+    command("train", "--resume", "--out", "halves", "--steps", 8)
+    assert_same_run("halves", "whole")
+
+
+def test_resuming_changes_no_bit_with_two_processes():
+    for arguments in (
+        FULL | {"steps": 8, "out": "whole"},
+        FULL | {"out": "halves"},
+        {"resume": True, "out": "halves", "steps": 8},
+    ):
+        python("-m", "imr_fast.train", *flags(arguments), processes=2)
+    assert_same_run("halves", "whole")
+    assert imr_fast.run_training(resume=True, out="halves", steps=9).step == 9  # now with one
+
+
+def test_a_run_is_never_overwritten_unasked(command):
+    command("train", *flags(TINY), "--out", "run")
+    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    assert "already holds a run" in command("train", *flags(TINY), "--out", "run", status=2)
+    assert "cannot be resumed with 0.5" in command(
+        "train", "--resume", "--out", "run", "--lr", 0.5, status=2
+    )
+    assert "not the data" in command(
+        "train", "--resume", "--out", "run", "--data", "sudoku:size=4,seed=1", status=2
+    )
+    assert "no run to resume" in command("train", "--resume", "--out", "typo", status=2)
+    command("train", *flags(TINY | {"data": "typo"}), "--out", "run", "--overwrite", status=2)
+    assert before == {path: path.read_bytes() for path in Path("run").iterdir()}
+    command("train", *flags(TINY | {"steps": 1}), "--out", "run", "--overwrite")
+    assert own.read(Path("run/last.safetensors"))[1]["run"]["step"] == 1
+
+
+def during_update(monkeypatch, step, action):
+    accumulate = Trainer.accumulate
+
+    def hooked(self, *arguments):
+        if self.step + 1 == step:
+            action(self)
+        return accumulate(self, *arguments)
+
+    monkeypatch.setattr(Trainer, "accumulate", hooked)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_exits(command, monkeypatch, number):
+    imr_fast.run_training(FULL, out="whole")
+    during_update(monkeypatch, 2, lambda _: signal.raise_signal(number))
+    command("train", *flags(FULL), "--out", "run", status=128 + number)
+    assert own.read(Path("run/last.safetensors"))[1]["run"]["step"] == 2
+    imr_fast.run_training(resume=True, out="run")
+    assert_same_run("run", "whole")
+
+
+def test_a_non_finite_loss_keeps_the_last_good_checkpoint(monkeypatch):
+    during_update(monkeypatch, 4, lambda trainer: trainer.model.head.data.fill_(torch.nan))
+    with pytest.raises(RuntimeError, match=r"non-finite in update 4; .* the last good checkpoint"):
+        imr_fast.run_training(FULL, out="run", checkpoint_every=2)
+    assert own.read(Path("run/last.safetensors"))[1]["run"]["step"] == 2
+    assert imr_fast.load("run").head.isfinite().all()
+
+
+@pytest.mark.parametrize("failing", range(1, 11))
+def test_a_full_disk_loses_nothing(command, monkeypatch, failing):
+    settings, writes, write = (
+        FULL | {"checkpoint_every": 1, "validate_every": 2},
+        [],
+        Path.write_bytes,
+    )
+    imr_fast.run_training(settings, out="whole")
+
+    def half_written(path, data):
+        writes.append(path)
+        if len(writes) != failing:
+            return write(path, data)
+        write(path, data[: len(data) // 2])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", half_written)
+    command("train", *flags(settings), "--out", "run", status=1)
+    command("train", *flags(settings), "--out", "run", *["--resume"] * any(Path("run").iterdir()))
+    assert_same_run("run", "whole")
+
+
+def test_sigkill_at_random_moments():
+    context, rng = multiprocessing.get_context("forkserver"), random.Random(0)
+    context.set_forkserver_preload(["imr_fast.cli", "torch._dynamo"])
+    settings = FULL | {
+        "checkpoint_every": 1,
+        "validate_every": 2,
+        "steps": 10**6,
+        "out": Path("run").resolve(),
+    }
+    metrics = Path("run/metrics.jsonl")
+    for _ in range(20):
+        before = metrics.stat().st_mtime_ns if metrics.exists() else 0
+        resume = ["--resume"] * Path("run/settings.yaml").exists()
+        process = context.Process(target=cli.main, args=(["train", *flags(settings), *resume],))
+        process.start()
+        while process.is_alive() and not (
+            metrics.exists() and metrics.stat().st_mtime_ns != before
+        ):
+            time.sleep(0.002)
+        time.sleep(rng.uniform(0, 0.3))
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        for path in Path("run").glob("*.safetensors"):
+            imr_fast.load(path)
+    steps = own.read(Path("run/last.safetensors"))[1]["run"]["step"] + 2
+    imr_fast.run_training(resume=True, out="run", steps=steps)
+    imr_fast.run_training(settings, out="whole", steps=steps, checkpoint_every=10**6)
+    assert_same_run("run", "whole")
+
+
+def test_a_run_keeps_its_choice_of_backend(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(backends.CANDIDATES, ("eqr", "cpu"), [])
+        imr_fast.run_training(FULL, out="run")
+    imr_fast.run_training(resume=True, out="run", steps=8)
+    imr_fast.run_training(FULL, out="whole", steps=8, backend="reference")
+    assert own.read(Path("run/last.safetensors"))[1]["run"]["backend"] == "reference"
+    assert_same_run("run", "whole")
+
+
+def test_files_in_format_1_still_open(command):
+    """The fixture must never be made again: it stands for what users have stored."""
+    shutil.copytree(FIXTURES / "format-1", "run")
+    stored = json.loads(Path("run/expected.json").read_text())
+    x, seeds = torch.tensor(stored["x"]), torch.arange(1)
+    logits = imr_fast.load("run/best.safetensors")(x, depth=2, seeds=seeds).mean_logits
+    torch.testing.assert_close(logits, torch.tensor(stored["mean_logits"]), rtol=1e-4, atol=1e-4)
+    command("compare", "run", "--out", "joined")
+    command("train", "--resume", "--out", "run", "--steps", 5, "--no-evaluate")
+    lines = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
+    assert [line["task_loss"] for line in lines if "task_loss" in line][-1] == pytest.approx(
+        stored["next_loss"], rel=1e-4
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [FULL, DT])
+def test_on_a_gpu(settings):
+    run = imr_fast.run_training(
+        settings, device="cuda", out="run", evaluate=True, test_data=settings["data"]
+    )
+    assert run.report["precision"] == "bfloat16"
+    assert imr_fast.run_training(resume=True, out="run", steps=6).step == 6

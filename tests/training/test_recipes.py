@@ -1,0 +1,277 @@
+"""The presets against the paper, and the settings."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+import imr_fast
+from imr_fast.checkpoints import own
+from imr_fast.data import sudoku
+from imr_fast.data.sources import export
+from imr_fast.training.presets import PRESETS
+from imr_fast.training.resolve import resolve
+from imr_fast.training.splits import training_splits
+from tests.helpers import DT32, TINY, flags
+
+EQR = {
+    "optimizer": "adam-atan2",
+    "lr": 1e-4,
+    "beta1": 0.9,
+    "beta2": 0.95,
+    "weight_decay": 1.0,
+    "batch": 768,
+}
+EQR |= {
+    "noise": 0.01,
+    "loss": "stablemax",
+    "select": "accuracy",
+    "stability_window": 64,
+    "train_examples": 1000,
+}
+SCRATCH = {
+    "warmup": 2000,
+    "decay_steps": None,
+    "ema": 0.999,
+    "prefix_lr": 1e-4,
+    "halt_weight": 0.5,
+    "burn_in": 0,
+}
+SCRATCH |= {
+    "outer_steps": 16,
+    "exploration": 0.1,
+    "damping": 0.95,
+    "validation_depth": None,
+    "clip": None,
+}
+MAZE = {
+    "test_depth": 512,
+    "validation_examples": 1000,
+    "test_examples": 1000,
+    "data": "maze-unique",
+}
+SUDOKU = {
+    "test_depth": 1024,
+    "validation_examples": 10_000,
+    "test_examples": None,
+    "data": "sudoku-extreme",
+}
+MAZE_MODEL = {"width": 128, "layers": 1, "low_updates": 4, "mixing": "attention", "steps": 150_000}
+SUDOKU_MODEL = {"width": 512, "layers": 2, "low_updates": 6, "mixing": "mixer", "steps": 50_000}
+FINETUNE = {
+    "method": "finetune",
+    "depth": 384,
+    "burn_in": 84,
+    "validation_depth": 384,
+    "warmup": 0,
+    "ema": None,
+}
+DT = {
+    "batch": 50,
+    "optimizer": "adam",
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "weight_decay": 2e-4,
+    "select": "loss",
+}
+DT |= {
+    "train_examples": 40_000,
+    "validation_examples": 10_000,
+    "test_depth": 5000,
+    "stability_window": 101,
+}
+
+PAPER = {
+    "maze-finetune": EQR | MAZE | FINETUNE | {"steps": 1000},
+    "sudoku-finetune": EQR | SUDOKU | FINETUNE | {"steps": 1000},
+    "dt-finetune": DT | FINETUNE | {"steps": 1600, "lr": 1e-4, "test_data": "ood-mazes"},
+    "dt-progressive": DT
+    | {
+        "depth": 30,
+        "progressive_weight": 0.01,
+        "lr": 1e-3,
+        "block_lr_scale": 1 / 30,
+        "steps": 50 * 800,
+        "warmup": 10 * 800,
+    },
+}
+for name, task, readout, depth, grad_steps in [
+    ("maze-imr", MAZE | MAZE_MODEL, "mean", 36, 4),
+    ("maze-eqr", MAZE | MAZE_MODEL, "last", 36, 4),
+    ("maze-eqr-upstream", MAZE | MAZE_MODEL, "last", 3, 1),
+    ("sudoku-imr", SUDOKU | SUDOKU_MODEL, "mean", 36, 4),
+    ("sudoku-eqr", SUDOKU | SUDOKU_MODEL, "last", 3, 1),
+    ("sudoku-eqr-upstream", SUDOKU | SUDOKU_MODEL, "last", 3, 1),
+]:
+    row = EQR | SCRATCH | task | {"readout": readout, "depth": depth, "grad_steps": grad_steps}
+    PAPER |= {name: row | {"prefix": 16}, f"{name}-no-prefix": row | {"prefix": 0}}
+
+
+@pytest.mark.parametrize("preset", PAPER)
+def test_presets_hold_the_papers_tables(preset):
+    settings = resolve({"preset": preset, "init": "model"})
+    assert {name: getattr(settings, name) for name in PAPER[preset]} == PAPER[preset]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_each_preset_runs_two_updates(preset):
+    """At its own depth, with its own model, on small grids."""
+    data = {"maze": "maze-unique:size=6", "dt": "dt-mazes:size=5"}.get(
+        preset.split("-")[0], "sudoku:size=4"
+    )
+    small = {"data": data, "batch": 1, "steps": 2, "train_examples": 2, "validation_examples": 1}
+    small |= {"validation_depth": 2, "evaluate": False, "out": "run"}
+    if preset.endswith("finetune"):
+        sizes = {"tokens": 6, "width": 16, "inner_multiple": 16}
+        models = {"maze": imr_fast.EqR("maze", **sizes), "sudoku": imr_fast.EqR(cells=16, **sizes)}
+        imr_fast.save(models.get(preset.split("-")[0], imr_fast.load(DT32)), "model")
+        small["init"] = "model"
+    run = imr_fast.run_training(small, preset=preset)
+    line = next(
+        line
+        for line in map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
+        if "task_loss" in line
+    )
+    assert run.step == line["step"] == 2 and line["task_loss"] >= 0
+    assert {"halt_loss", "accuracy", "outer_steps", "examples_per_second", "format"} <= line.keys()
+
+
+def test_flags_override_the_file_which_overrides_the_preset(command):
+    Path("my.yaml").write_text(yaml.safe_dump({**TINY, "seed": 4, "low-updates": 1}) + "lr: 2e-3\n")
+    printed = command(
+        "train",
+        "--config",
+        "my.yaml",
+        "--seed=5",
+        "--readout",
+        "last",
+        "--evaluate",
+        "--no-augment",
+    )
+    (folder,) = Path("runs").iterdir()
+    saved = yaml.safe_load((folder / "settings.yaml").read_text())
+    expected = {
+        "format": 1,
+        "seed": 5,
+        "lr": 2e-3,
+        "readout": "last",
+        "augment": False,
+        "low_updates": 1,
+        "depth": 3,
+    }
+    assert saved.items() >= expected.items() and "stable correct" in printed
+    assert json.loads((folder / "eval" / "report.json").read_text())["examples"] == 5
+    command("train", "--config", folder / "settings.yaml", "--out", "again", "--no-evaluate")
+    torch.testing.assert_close(
+        *(imr_fast.load(run).state_dict() for run in (folder, "again")), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("widht: 3", "my.yaml: unknown setting 'widht'; did you mean 'width'?"),
+        ("width: wide", "width must be a whole number"),
+        ("lr: -1", "lr must be"),
+        ("lean: 1", "lean must be true or false"),
+        ("readout: median", "readout must be one of mean, last"),
+        ("preset: fastest", "unknown preset"),
+        ("grad_steps: 9", "grad_steps"),
+        ("seed: 1\nseed: 2", "seed is set twice"),
+        ("- a list", "name: value"),
+        ("a: [", "my.yaml: cannot be read as YAML"),
+        ("model: dt\ndata: sudoku:size=4", "does not fit"),
+        ("data: ood-mazes", "no train split"),
+    ],
+)
+def test_bad_settings(command, text, message):
+    Path("my.yaml").write_text(text)
+    assert message in command("train", "--config", "my.yaml", status=2)
+    assert not Path("runs").exists()
+
+
+def test_an_unknown_flag(command):
+    command("train", "--widht", 3, status=2)
+
+
+def test_selection_never_reads_test_data():
+    export("sudoku:size=4,count=20", Path("data"))
+    Path("data/test/all__inputs.npy").write_text("unreadable")
+    with pytest.raises(ValueError, match=r"not a \.npy file"):
+        imr_fast.run_training(TINY, data="data", out="run", evaluate=True)
+    assert imr_fast.load("run/best.safetensors").config.cells == 16
+
+
+def test_validation_excludes_training_puzzles_up_to_symmetry():
+    puzzles = [sudoku.generate(9, 38, str(seed)) for seed in range(4)]
+    cells, digits = sudoku.symmetry(9, np.random.default_rng(0))
+    disguised = [digits[grid[cells]] for grid in puzzles[0]]
+    for name, pairs in (("train.txt", puzzles[:3]), ("other.txt", [disguised, puzzles[3]])):
+        Path(name).write_text(
+            "\n".join(",".join("".join(map(str, g)) for g in pair) for pair in pairs)
+        )
+    _, validation = training_splits(resolve({"data": "train.txt", "validation_data": "other.txt"}))
+    assert (validation.parts[0].inputs[:] - 1).tolist() == [puzzles[3][0].tolist()]
+    train, validation = training_splits(resolve({"data": "train.txt"}))
+    rows = {row.tobytes() for data in (train, validation) for row in data.parts[0].inputs[:]}
+    assert (len(train), len(validation), len(rows)) == (2, 1, 3)
+
+
+@pytest.mark.parametrize("readout", ["mean", "last"])
+@pytest.mark.parametrize("kind", ["dt", "eqr"])
+def test_finetuning_changes_only_the_head(command, kind, readout):
+    source, data = (DT32, "dt-mazes") if kind == "dt" else ("model", "sudoku:size=4")
+    imr_fast.save(imr_fast.EqR(tokens=6, cells=16, width=16, inner_multiple=16), "model")
+    small = {
+        "data": data,
+        "steps": 2,
+        "batch": 2,
+        "train_examples": 4,
+        "validation_examples": 2,
+        "lr": 1.0,
+    }
+    small |= {"depth": 6, "burn_in": 2, "validation_depth": 20, "evaluate": False, "out": "run"}
+    command("finetune", source, "--readout", readout, *flags(small))
+    before, last, best = (
+        imr_fast.load(path).state_dict() for path in (source, "run/last.safetensors", "run")
+    )
+    assert {n for n in before if not torch.equal(before[n], last[n])} == {
+        n for n in before if n.startswith("head")
+    }
+    torch.testing.assert_close(best, before, rtol=0, atol=0)  # so large a rate only does harm
+    if kind == "dt":
+        steps = own.read(Path("run/last.safetensors"))[0]["optimizer"]["head.0.weight/step"]
+        assert steps == torch.load(DT32)["optimizer"]["state"][1]["step"] + 2
+
+
+def test_tensorboard_and_wandb(monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    Path("wandb.py").write_text(
+        "logged = []\nclass init:\n def __init__(self, **_): pass\n def finish(self): pass\n"
+        " def log(self, figures, step): logged.append(step)"
+    )
+    monkeypatch.syspath_prepend(".")
+    imr_fast.run_training(TINY, out="run", tensorboard=True, wandb="project")
+    assert sys.modules.pop("wandb").logged == [1, 2, 3, 4, 4]
+    assert [
+        event.step for event in EventAccumulator("run/tensorboard").Reload().Scalars("task_loss")
+    ] == [1, 2, 3, 4]
+
+
+def test_it_learns():
+    settings = TINY | {
+        "data": "sudoku:size=4,givens=10",
+        "width": 32,
+        "inner": 64,
+        "batch": 32,
+        "steps": 200,
+    }
+    run = imr_fast.run_training(
+        settings, lr=1e-2, decay_steps=200, test_examples=50, test_depth=16, evaluate=True
+    )
+    assert run.report["accuracy"]["mean"][-1] >= 0.8
