@@ -69,7 +69,8 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.section("peak memory")
     for row in MEMORY:
         say(
-            f"{row['case']}: {row['bytes'] / 1e6:,.0f} MB, against {row['baseline_bytes'] / 1e6:,.0f} MB "
+            f"{row['case']}: {row['bytes'] / 1e6:,.0f} MB, "
+            f"against {row['baseline_bytes'] / 1e6:,.0f} MB "
             f"({row['versus']}); ratio {row['ratio']:.3f}, target at most {row['target']:.3f}: "
             + ("met" if row["ratio"] <= row["target"] else "MISSED")
         )

@@ -12,6 +12,7 @@ from imr_fast.doctor import doctor
 from imr_fast.errors import InputError
 from imr_fast.evaluate import evaluate
 from imr_fast.files import unused_folder
+from imr_fast.solve import solve
 from imr_fast.train import finetune, train
 
 
@@ -20,7 +21,7 @@ def _compare(reports: list[str], /, out: Path | None = None) -> None:
 
     Args:
         reports: For each model LABEL=REPORT,REPORT,... with a report or run folder for each seed.
-            LABEL:mean or LABEL:last shows one readout. Reports with no label are seeds of one model.
+            LABEL:mean or LABEL:last shows one readout. Bare reports are seeds of one model.
         out: A folder for the page, the Markdown tables and the plots; by default a new one.
     """
     from imr_fast.evaluation.compare import compare  # matplotlib is slow to import
@@ -55,6 +56,7 @@ _COMMANDS: dict[str, tuple[Callable[[list[str]], int | None], str]] = {
     "train": (train, "train a reasoner; with no flags, the quickstart preset"),
     "finetune": (finetune, "train the head of an existing model"),
     "evaluate": (evaluate, "accuracy at every depth, and stability, for both readouts"),
+    "solve": (_parsed("solve", solve), "solve your own Sudoku puzzles and mazes"),
     "compare": (_parsed("compare", _compare), "join reports into tables over seeds"),
     "data export": (_parsed("data export", _export), "write a data set in upstream's layout"),
     "doctor": (_parsed("doctor", doctor), "check and time the kernels on this machine"),

@@ -1,6 +1,8 @@
 """The errors that a user can put right. Commands print them without a traceback."""
 
+import contextlib
 import numbers
+from collections.abc import Iterator
 
 
 class InputError(ValueError):
@@ -13,6 +15,15 @@ class BackendError(RuntimeError):
 
 class DivergedError(RuntimeError):
     """Training reached a NaN or an infinity."""
+
+
+@contextlib.contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Put a file's name, or a place in it, in front of the errors about its content."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
 
 
 def check_count(name: str, value: object, least: int, most: int | None = None) -> None:

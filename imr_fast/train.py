@@ -16,7 +16,7 @@ from imr_fast.training.resolve import read_settings
 from imr_fast.training.run import run_training
 from imr_fast.training.settings import NAMES, Settings
 
-_HELP = f"""Train a reasoner. Flags override the YAML file of --config FILE, which overrides the preset.
+_HELP = f"""Train a reasoner. Flags override --config FILE (YAML), which overrides the preset.
 
 Presets: {", ".join(PRESETS)}."""
 

@@ -1,8 +1,6 @@
 """Finding a checkpoint, and telling its format by its content."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -11,15 +9,18 @@ from imr_fast.checkpoints import own
 from imr_fast.checkpoints.archive import read_archive
 from imr_fast.checkpoints.upstream_dt import import_dt, import_head_moments
 from imr_fast.checkpoints.upstream_eqr import import_eqr, import_trm
-from imr_fast.errors import InputError
+from imr_fast.errors import InputError, naming
 from imr_fast.files import download
 from imr_fast.models.base import Model, check_device
 
 Source = str | os.PathLike[str]
+BUNDLED = {path.stem: path for path in sorted(Path(__file__).parent.glob("bundled/*.safetensors"))}
 
 
 def locate(source: Source) -> Path:
-    """The file behind a path, a run folder or hf://owner/repo/file."""
+    """The file behind a path, a run folder, hf://owner/repo/file or a bundled model's name."""
+    if source in BUNDLED:  # write ./NAME for a file that is called the same
+        return BUNDLED[str(source)]
     if str(source).startswith("hf://"):
         return download(str(source))
     path = Path(source).expanduser()
@@ -29,7 +30,7 @@ def locate(source: Source) -> Path:
                 return path / name
         raise InputError(f"{path}: is a folder with no best.safetensors or last.safetensors")
     if not path.is_file():
-        raise InputError(f"{path}: no such checkpoint")
+        raise InputError(f"{path}: no such checkpoint (bundled: {', '.join(BUNDLED)})")
     return path
 
 
@@ -52,15 +53,6 @@ def is_upstream(path: Path) -> bool:
     else:
         cause = "this is not a checkpoint, or it is damaged"
     raise InputError(f"{path}: {cause}")
-
-
-@contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Put the file's name in front of the errors about its content."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
 
 
 def _import_upstream(path: Path, source: Source, ema: bool) -> Model:

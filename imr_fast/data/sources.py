@@ -10,7 +10,7 @@ import numpy as np
 
 from imr_fast.data import folders, generated, sudoku_files
 from imr_fast.data.dataset import DataSet, Part
-from imr_fast.errors import InputError, check_count
+from imr_fast.errors import InputError, check_count, naming
 from imr_fast.files import download
 
 DEFAULT_COUNT = 1000
@@ -100,10 +100,8 @@ def load_data(source: str | os.PathLike[str], split: str, limit: int | None = No
     if splits and split not in splits:
         raise InputError(f"{source}: has no {split} split, only {' and '.join(splits)}")
     if named := _as_name(source):
-        try:
+        with naming(source):
             data = _named(*named, split, limit)
-        except InputError as error:
-            raise InputError(f"{source}: {error}") from error
     elif splits:
         data = _read_split(path, split, limit)
     elif path.is_file():

@@ -14,18 +14,15 @@ from imr_fast.engine.recompute import Snapshot, no_gradient
 from imr_fast.kernels.loop import State, copy_state
 
 
-def _leaves(tensor: Tensor) -> list[Tensor]:
-    """The tensors that backward from `tensor` would give a gradient: a closure's too."""
-    found, seen, nodes = [], set(), [tensor.grad_fn]
-    while nodes:
-        node = nodes.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if hasattr(node, "variable"):
-            found.append(node.variable)
-        nodes += [parent for parent, _ in node.next_functions]
-    return found
+def _nodes(tensor: Tensor) -> list[Any]:
+    """The autograd graph behind `tensor`. Its leaves include a closure's parameters."""
+    found: dict[Any, None] = {}
+    waiting = [tensor.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found[node] = None
+            waiting += [parent for parent, _ in node.next_functions]
+    return list(found)
 
 
 class Replay:
@@ -33,13 +30,16 @@ class Replay:
 
     def __init__(self, dynamics: Dynamics, start: State, averaged: range) -> None:
         self._dynamics, self._averaged = dynamics, averaged
-        self._start = copy_state(start)
+        self._start, self._retain = copy_state(start), False
         self._snapshot = Snapshot(dynamics.modules or (), start)
 
     def attach(self, total: Tensor, state: State) -> Tensor:
         """`total` with its gradient. `state` is any state of the trajectory."""
         with self._snapshot:
-            weights = _leaves(self._dynamics.observe(copy_state(state)))
+            once, twice = (_nodes(self._dynamics.observe(copy_state(state))) for _ in range(2))
+        weights = [node.variable for node in once if hasattr(node, "variable")]
+        # Nodes in both graphs belong to weights that were computed outside, and are needed again.
+        self._retain = any(not hasattr(node, "variable") for node in set(once) & set(twice))
         # A head may use different parameters on different states.
         for module in self._dynamics.modules or ():
             weights += [weight for weight in module.parameters() if weight.requires_grad]
@@ -60,9 +60,12 @@ class Replay:
                     observed = self._dynamics.observe(loop.state)
                 if not observed.requires_grad:
                     continue
-                # The graph is retained for the sake of weights that were computed outside.
                 terms = torch.autograd.grad(
-                    observed, weights, grad.to(observed), retain_graph=True, allow_unused=True
+                    observed,
+                    weights,
+                    grad.to(observed),
+                    retain_graph=self._retain,
+                    allow_unused=True,
                 )
                 sums = [
                     b if a is None else a if b is None else a + b

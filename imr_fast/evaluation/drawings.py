@@ -10,36 +10,41 @@ from matplotlib.figure import Figure
 from imr_fast.data import mazes, sudoku
 from imr_fast.data.dataset import Kind
 from imr_fast.evaluation.plots import png
-from imr_fast.evaluation.portrait import Portrait
+from imr_fast.evaluation.portrait import Plane, Portrait
 
 WRONG, RIGHT = "#f6cfcf", "#cfebd2"
+VERDICTS = ListedColormap([WRONG, RIGHT])
 PATH_COLOUR, STRAY_COLOUR = (0.2, 0.45, 0.95), (1.0, 0.6, 0.1)
 
 
-def trajectory_picture(portrait: Portrait, title: str) -> bytes:
-    figure = Figure(figsize=(9, 4), layout="constrained")
-    plane, strip = figure.subplots(1, 2, width_ratios=(3, 2))
-    colours = ListedColormap([WRONG, RIGHT])
-    plane.contourf(*portrait.axes, portrait.regions.astype(float), [-1, 0.5, 2], cmap=colours)
-    path = portrait.path
-    plane.plot(*path.T, color="0.45", lw=0.5, zorder=1)
-    dots = plane.scatter(*path.T, c=np.arange(len(path)), s=12, zorder=2)
-    plane.scatter(*path[0], s=90, facecolors="none", edgecolors="k", label="start")
-    plane.scatter(*path[-1], s=110, marker="*", color="k", label="last state", zorder=3)
-    plane.set_xlabel(f"PC1 ({portrait.explained[0]:.0%} of the variance)")
-    plane.set_ylabel(f"PC2 ({portrait.explained[1]:.0%})")
-    plane.set_title(f"{title}: the head is right on green")
-    plane.legend(fontsize=8)
-    figure.colorbar(dots, ax=plane, label="recurrent depth")
+def _draw_plane(figure: Figure, axes: Axes, plane: Plane) -> None:
+    axes.contourf(*plane.axes, plane.regions.astype(float), [-1, 0.5, 2], cmap=VERDICTS)
+    depths = plane.first + np.arange(len(plane.path))
+    axes.plot(*plane.path.T, color="0.45", lw=0.5, zorder=1)
+    dots = axes.scatter(*plane.path.T, c=depths, s=12, zorder=2)
+    axes.scatter(*plane.path[0], s=90, facecolors="none", edgecolors="k")
+    axes.scatter(*plane.path[-1], s=110, marker="*", color="k", zorder=3)
+    axes.set_xlabel(f"PC1 ({plane.explained[0]:.0%} of the variance)")
+    axes.set_ylabel(f"PC2 ({plane.explained[1]:.0%})")
+    axes.set_title(f"Depths {depths[0]} (circle) to {depths[-1]} (star)", size=10)
+    figure.colorbar(dots, ax=axes)
 
-    rows = np.array(list(portrait.correct.values()), float)
-    extent = (0.5, len(path) - 0.5, 1.5, -0.5)
+
+def trajectory_picture(portrait: Portrait, title: str) -> bytes:
+    figure = Figure(figsize=(9, 4.9), layout="constrained")
+    figure.suptitle(f"{title}: the head is right on green, and wrong on red")
+    grid = figure.add_gridspec(2, 2, height_ratios=(7, 1))
+    for column, plane in enumerate(portrait.planes):
+        _draw_plane(figure, figure.add_subplot(grid[0, column]), plane)
+
+    strip, rows = figure.add_subplot(grid[1, :]), np.array(list(portrait.correct.values()), float)
+    extent = (0.5, rows.shape[1] + 0.5, 1.5, -0.5)
     strip.imshow(
-        rows, cmap=colours, vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="none"
+        rows, cmap=VERDICTS, vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="none"
     )
     strip.axhline(0.5, color="w", lw=3)
     strip.set_yticks([0, 1], list(portrait.correct))
-    strip.set(xlabel="recurrent depth", title="The real predictions", box_aspect=0.35)
+    strip.set_xlabel("the real predictions, by recurrent depth")
     return png(figure)
 
 

@@ -57,7 +57,7 @@ class Row:
 def describe(
     model: Reasoner, data: DataSet, part: Part, example: int, tracks: list[Track], window: int
 ) -> Row:
-    """The row of one example. `tracks` are its restarts in order; the first gives the main figures."""
+    """The row of one example. The first of its restarts, `tracks`, gives the main figures."""
     track = tracks[0]
     x, target = part.batch(slice(track.index, track.index + 1))
     degree = rules.start_degree(data.kind, x[0].numpy())

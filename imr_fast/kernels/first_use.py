@@ -22,7 +22,7 @@ from imr_fast.kernels.trials import Trial, Workload, make_trial
 
 FORMAT = 1
 TIMED_STEPS = 4
-# Added to twice the library's own error. Winograd and an online softmax round a little more than it.
+# Added to twice the library's own error. Winograd and an online softmax round a little more.
 SLACK = 2e-5
 # Other rounding flips a few ReLUs, and each flip moves the gradient.
 RELU_GRADIENT_SLACK = 5e-2

@@ -25,24 +25,22 @@ class Noise:
     ) -> None:
         self.scale = scale
         self._generator = generator
-        self._seeds = seeds
+        self._given = seeds
+        self._seeds: Tensor | None = None
 
     def seeds(self, batch: Tensor) -> Tensor:
         """(len(batch),) int64. Drawn at first use, so a deterministic rollout draws nothing."""
-        if self._seeds is None and self._generator is None:
-            self._seeds = torch.randint(2**62, (len(batch),), device=batch.device)
-        elif self._seeds is None and self._generator is not None:
-            device = self._generator.device
-            self._seeds = torch.randint(
-                2**62, (len(batch),), generator=self._generator, device=device
-            )
-        seeds = self._seeds
-        if not isinstance(seeds, Tensor) or (seeds.shape, seeds.dtype) != (
-            (len(batch),),
-            torch.int64,
-        ):
-            raise InputError(f"seeds must be an int64 tensor of shape ({len(batch)},)")
-        self._seeds = seeds.to(batch.device).contiguous()
+        if self._seeds is None:
+            seeds, generator, shape = self._given, self._generator, (len(batch),)
+            if seeds is None and generator is None:
+                seeds = torch.randint(2**62, shape, device=batch.device)
+            elif seeds is None and generator is not None:
+                seeds = torch.randint(2**62, shape, generator=generator, device=generator.device)
+            if not isinstance(seeds, Tensor) or seeds.dtype != torch.int64 or seeds.shape != shape:
+                raise InputError(f"seeds must be an int64 tensor of shape ({len(batch)},)")
+            self._seeds = seeds.to(batch.device).contiguous()
+        if len(self._seeds) != len(batch):
+            raise InputError("with noise, every tensor of the state must begin with the batch axis")
         return self._seeds
 
     def add_to(self, state: Tensor, index: int, backend: str = "reference") -> Tensor:

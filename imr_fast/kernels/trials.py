@@ -19,8 +19,8 @@ MOST_VALUES = 2**24  # in a trial's state: enough to fill a GPU, and little of i
 
 @dataclass(frozen=True)
 class Workload:
-    """`sizes` for "dt": width, image height and image width. For "eqr": positions, width, layers,
-    heads (0 for the mixer), the inner sizes of the mixing and of the swiglu, and whether RoPE is on.
+    """`sizes` for "dt": width, image height, image width. For "eqr": positions, width, layers,
+    heads (0 for the mixer), the inner sizes of the mixing and the swiglu, and whether RoPE is on.
     """
 
     family: str

@@ -114,4 +114,19 @@ PRESETS: dict[str, Recipe] = {
         "validate_every": 800,
     },
     "dt-imr": _DT_ALGORITHM_1,
+    "dt-maze-small": _DT_ALGORITHM_1
+    | {
+        "width": 32,
+        "train_examples": 20_000,
+        "validation_examples": 200,
+        "test_data": "dt-mazes:size=19",
+        "test_examples": 200,
+        "test_depth": 500,
+        "batch": 16,
+        "lean": False,
+        "steps": 6000,
+        "warmup": 200,
+        "decay_steps": 6000,
+        "validate_every": 500,
+    },
 }

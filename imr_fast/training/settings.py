@@ -118,7 +118,7 @@ class Settings:
 
     validate_every: int = 1000
     validation_depth: int | None = None
-    """By default, outer_steps inner loops, of which the last is averaged. If given, all of it is."""
+    """All of it is averaged. By default: outer_steps inner loops, and the last is averaged."""
     select: Literal["accuracy", "loss"] = "accuracy"
     """The validation figure that picks best.safetensors."""
     test_depth: int = 1024

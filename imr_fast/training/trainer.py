@@ -103,8 +103,8 @@ class Trainer:
         used = [weight.grad is not None for weight in weights]
         grads = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
         flat = distributed.add_up(torch.cat([grad.flatten() for grad in grads]))
-        sums = torch.stack([*update.sums.values(), flat.sum(dtype=torch.float64)])
-        sums = distributed.add_up(torch.cat([sums, sums.new_tensor([stop, *used])])).tolist()
+        mine = torch.stack([*update.sums.values(), flat.sum(dtype=torch.float64)])
+        sums = distributed.add_up(torch.cat([mine, mine.new_tensor([stop, *used])])).tolist()
         figures = dict(zip((*FIGURES, "gradient", "stop"), sums, strict=False))
         pieces = flat.split([weight.numel() for weight in weights])
         for weight, piece, uses in zip(weights, pieces, sums[len(figures) :], strict=True):

@@ -33,7 +33,7 @@ def test_fused_scoring_equals_plain_scoring_and_single_rollouts():
     )
     assert fused["accuracy"] == plain["accuracy"] and answers(fused) == answers(plain)
     x, target = load_data("ood-mazes:9", "test", 12).parts[0].batch(slice(None))
-    for depth in (7, 9):
+    for depth in (6, 7):
         out = model(x, depth=depth)
         for readout, logits in (("mean", out.mean_logits), ("last", out.last_logits)):
             solved = (model.predict(logits, x) == target).flatten(1).all(1).sum()
@@ -51,6 +51,7 @@ def contracting_eqr():
     model = small_eqr(cells=16).compute_in(torch.float64)
     with torch.no_grad():
         model.embedding.mul_(5)
+        model.prefix.mul_(5)
         model.halt_bias.zero_()
         for weight in model.layers.parameters():
             weight.mul_(0.6)
@@ -62,7 +63,7 @@ def contracting_eqr():
     [
         {},
         {"noise": 0.05, "restarts": 2},
-        {"early_stop": True, "noise": 1e-4},
+        {"early_stop": True, "noise": 1e-4, "depth": 83},
         {"halt": True, "seed": 3},
     ],
 )
@@ -253,7 +254,7 @@ def test_compare_gives_the_mean_and_sd_over_seeds(command):
 def test_the_principal_components_equal_those_of_the_stored_trajectory():
     model, part = imr_fast.load(DT32), load_data("ood-mazes:9", "test", 1).parts[0]
     with torch.no_grad():
-        portrait = portray(model, Options(depth=20), part, 0, [20])
+        plane = portray(model, Options(depth=20), part, 0, [20]).planes[0]
         x = part.batch([0])[0]
         states = [
             model.projection(x).relu(),
@@ -261,5 +262,5 @@ def test_the_principal_components_equal_those_of_the_stored_trajectory():
         ]
     states = torch.cat(states).flatten(1).double()
     left, values, _ = torch.linalg.svd(states - states.mean(0), full_matrices=False)
-    assert portrait.explained == pytest.approx(values[:2] ** 2 / (values**2).sum(), rel=0.02)
-    assert torch.cosine_similarity(torch.tensor(portrait.path), left[:, :2], 0).abs().min() > 0.99
+    assert plane.explained == pytest.approx(values[:2] ** 2 / (values**2).sum(), rel=0.02)
+    assert torch.cosine_similarity(torch.tensor(plane.path), left[:, :2], 0).abs().min() > 0.99

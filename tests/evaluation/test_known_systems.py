@@ -39,7 +39,8 @@ def evaluate(model, depth, examples=1, **options):
 
 
 RIGHT, WRONG, UNSTABLE = "stable_correct", "stable_incorrect", "unstable"
-SYSTEMS = {  # the model, its mean u, its period, whether it is fixed, both classes, whether it may stop
+# The model, its mean u, its period, whether it is fixed, both classes, whether it may stop early.
+SYSTEMS = {
     "fixed point": (system(lambda s, x: 0.5 * s + 0.25), 0.5, 1, True, RIGHT, RIGHT, True),
     "period 2": (rotation(1 / 2), 0.2, 2, False, RIGHT, UNSTABLE, True),
     "period 7": (rotation(2 / 7, -0.2), -0.2, 7, False, WRONG, UNSTABLE, True),

@@ -135,10 +135,13 @@ def test_launches_are_few_and_the_same_at_every_step(preset, sizes, each, monkey
     assert len(calls) == 2 * step and calls[:step] == calls[step:]
 
 
-def test_tf32_only_on_request(monkeypatch):
+def test_tf32_only_on_request():
     assert launch.precision(torch.float32) == "ieee"
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert launch.precision(torch.float32) == "tf32"
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert launch.precision(torch.float32) == "tf32"
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_opcheck():

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from imr_fast.kernels import native
 from imr_fast.kernels.dt.reference import Kernels
@@ -38,7 +39,7 @@ class NativeKernels(Kernels, abc.ABC):
         """`steps` iterations in place on padded tensors."""
 
     def weight_gradient(self, h: Tensor, grad: Tensor) -> Tensor:
-        return torch.nn.grad.conv2d_weight(h, (grad.shape[1], h.shape[1], 3, 3), grad, padding=1)
+        return conv2d_weight(h, (grad.shape[1], h.shape[1], 3, 3), grad, padding=1)
 
     def filter(self, index: int, backward: bool = False) -> Tensor:
         if (index, backward) not in self._filters:
@@ -92,7 +93,7 @@ class _Conv(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        h, weight, out = ctx.saved_tensors
+        h, _, out = ctx.saved_tensors
         kernels: NativeKernels = ctx.kernels
         grad = grad.contiguous(memory_format=torch.channels_last)
         if out is not None:

@@ -145,7 +145,7 @@ damp.register_autograd(
 
 class TritonKernels(Kernels):
     def _swiglu(self, h: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        """norm(h + swiglu(h)). An odd size such as 97 is padded, for the library's fast products."""
+        """norm(h + swiglu(h)). A size such as 97 is padded, for the library's fast products."""
         size = h.shape[-1]
         if extra := -size % 8:
             h, gate_up = F.pad(h, (0, extra)), F.pad(gate_up, (0, extra))

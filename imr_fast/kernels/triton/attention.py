@@ -1,4 +1,4 @@
-"""Attention with an online softmax in base 2, forward and backward, with no padding at head size 16.
+"""Attention with an online softmax in base 2, forward and backward. Head size 16 is not padded.
 
 qkv is (batch, positions, 3 * HEADS * HEAD). A program takes one block of one head of one example.
 """

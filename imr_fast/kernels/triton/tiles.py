@@ -35,7 +35,7 @@ def tier(like: Tensor, lines: int) -> str:
     if not like.is_cuda:
         return "roomy"  # the interpreter's time goes by the number of tiles
     properties = torch.cuda.get_device_properties(like.device)
-    return tier_on_gpu(like.dtype, lines, properties.shared_memory_per_block_optin)
+    return tier_on_gpu(like.dtype, lines, getattr(properties, "shared_memory_per_block_optin", 0))
 
 
 def _constants(like: Tensor, lines: int, step: int, warps: int, stages: int) -> dict[str, Any]:
