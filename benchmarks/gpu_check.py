@@ -61,6 +61,7 @@ def main():
         stages = {
             "build": ["setup.py", "-q", "build_ext", "--inplace"],
             "tests": ["-m", "pytest", "-q", "-n", workers, "-m", "gpu or kernel", "tests"],
+            "doctor": ["-m", "imr_fast.cli", "doctor"],
             "benchmarks": [
                 "-m",
                 "pytest",
@@ -70,7 +71,6 @@ def main():
                 "benchmarks",
                 f"--results={measured}",
             ],
-            "doctor": ["-m", "imr_fast.cli", "doctor"],
         }
         for stage, command in stages.items():
             results["stages"][stage] = run_stage(command, deadline - time.monotonic(), environment)

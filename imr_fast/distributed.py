@@ -38,7 +38,9 @@ def joined(device: torch.device) -> Iterator[torch.device]:
         torch.cuda.set_device(device)
     # Ranks finish a deep evaluation hours apart.
     timeout = datetime.timedelta(days=7)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout
+    )
     try:
         yield device
     finally:

@@ -117,7 +117,7 @@ def _read(model: Any, source: str) -> tuple[Kind, list[Any]]:
     puzzles = [_Maze(maze, kind, math.isqrt(cells or 0) or max(maze.open.shape)) for maze in found]
     if large := next((p for p in puzzles if max(p.maze.open.shape) > p.side), None):
         raise InputError(
-            f"{name}: holds a maze of {large.maze.open.shape}; the model takes {large.side}×{large.side}"
+            f"{name}: a maze is {large.maze.open.shape}; the model takes {large.side} a side"
         )
     return kind, puzzles
 
@@ -193,9 +193,8 @@ def solve(
                 jsonlib.dumps({"puzzle": puzzle.text(), "answer": answer, "valid": attempt.valid})
             )
         elif attempt.valid:
-            print(
-                f"Puzzle {number}: solved at depth {attempt.depth}\n{puzzle.drawing(attempt.prediction)}\n"
-            )
+            print(f"Puzzle {number}: solved at depth {attempt.depth}")
+            print(puzzle.drawing(attempt.prediction), end="\n\n")
         else:
             cause = (
                 "no answer obeyed the rules" if attempt.finite else "the state turned non-finite"

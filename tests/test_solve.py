@@ -11,7 +11,10 @@ from imr_fast.data import maze_files, mazes
 from imr_fast.data.sources import load_data
 from tests.helpers import outside_data, small_eqr
 
-PUZZLE, ANSWER = ("".join(map(str, row[0].numpy() - 1)) for row in load_data("sudoku", "test", 1).parts[0].batch([0]))
+PUZZLE, ANSWER = (
+    "".join(map(str, row[0].numpy() - 1))
+    for row in load_data("sudoku", "test", 1).parts[0].batch([0])
+)
 MAZE = mazes.lattice_maze(9, True, "0")
 TEXT, SOLVED = maze_files.to_text(MAZE), maze_files.to_text(MAZE, MAZE.path())
 
@@ -30,7 +33,12 @@ def test_a_string_a_file_and_standard_input(command, monkeypatch):
 
 
 def test_a_wrong_answer_is_never_shown_as_a_solution(command):
-    arguments = ["sudoku-small", "12345678." + "." * 8 + "9" + "." * 63, "--depth", 8]  # no solution
+    arguments = [
+        "sudoku-small",
+        "12345678." + "." * 8 + "9" + "." * 63,
+        "--depth",
+        8,
+    ]  # no solution
     assert not solved(command, *arguments)[0]["valid"]
     printed = command("solve", *arguments)
     assert "NOT solved" in printed and "|" not in printed
@@ -45,7 +53,12 @@ def picture(scale):
     ("name", "write"),
     [
         ("a.txt", lambda path: path.write_text(TEXT)),
-        ("a.txt", lambda path: path.write_text(f"# my maze\n\n{SOLVED}\n".replace("\n", "\r\n"), "utf-16")),
+        (
+            "a.txt",
+            lambda path: path.write_text(
+                f"# my maze\n\n{SOLVED}\n".replace("\n", "\r\n"), "utf-16"
+            ),
+        ),
         ("a.txt", lambda path: path.write_text(TEXT.replace(" ", ".").lower())),
         ("a.png", lambda path: picture(1).save(path)),
         ("a.png", lambda path: picture(7).convert("P").save(path)),
@@ -58,13 +71,17 @@ def picture(scale):
 )
 def test_every_form_of_a_maze(command, name, write):
     write(Path(name))
-    assert solved(command, "dt-maze-small", name) == [{"puzzle": TEXT, "answer": SOLVED, "valid": True}]
+    assert solved(command, "dt-maze-small", name) == [
+        {"puzzle": TEXT, "answer": SOLVED, "valid": True}
+    ]
 
 
 def test_drawing_a_maze(command):
     assert SOLVED in command("solve", "dt-maze-small", TEXT, "--picture", "answer.png")
     assert maze_files.to_text(maze_files.from_png(Path("answer.png").read_bytes(), "")) == TEXT
-    assert "not taken" in command("solve", "dt-maze-small", TEXT, "--picture", "answer.png", status=2)
+    assert "not taken" in command(
+        "solve", "dt-maze-small", TEXT, "--picture", "answer.png", status=2
+    )
 
 
 def test_a_token_model_takes_mazes_too(command):

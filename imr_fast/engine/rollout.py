@@ -111,6 +111,6 @@ def _run(dynamics: Dynamics, model: Reasoner, state: State | None, plan: Plan) -
 
 def can_read(tensor: Tensor) -> bool:
     """Whether Python may look at the values: not while a graph is compiled or captured."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or tensor.is_meta:
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -45,7 +45,8 @@ def _errors(found: list[Tensor], truth: list[Tensor]) -> list[float]:
     return [float((a.double() - b).norm() / b.norm()) for a, b in zip(found, truth, strict=True)]
 
 
-def _seconds(trial: Trial, workload: Workload) -> float:
+def _seconds(workload: Workload, backend: str) -> float:
+    trial = make_trial(workload, backend, workload.dtype, noise=0.01 * workload.gradient)
     loop, times = trial.loop(trial.state), []
     for _ in range(3):  # the first also warms up, and captures the graph
         began = time.perf_counter()
@@ -96,7 +97,7 @@ def check(workload: Workload, candidates: list[str]) -> dict[str, Verdict]:
                     verdict.problem = f"its results are wrong (relative error {verdict.error:.1e})"
                 elif _hides_nan(trial):
                     verdict.problem = "it hides a NaN"
-                verdict.seconds = _seconds(trial, workload)
+                verdict.seconds = _seconds(workload, name)
         except Exception as error:  # a compiler or a driver can raise anything
             cause = (str(error).strip().splitlines() or [""])[-1][:200]
             verdict.problem, verdict.lasting = f"it failed: {type(error).__name__}: {cause}", False

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -54,8 +55,11 @@ class Trial:
         ]
 
 
-def make_trial(workload: Workload, backend: str, dtype: torch.dtype) -> Trial:
-    """The same numbers for every backend and dtype, from a random stream of the trial's own."""
+def make_trial(workload: Workload, backend: str, dtype: torch.dtype, noise: float = 0.25) -> Trial:
+    """The same numbers for every backend and dtype, from a random stream of the trial's own.
+
+    By default EqR's noise is so large that a wrong stream cannot hide behind the rounding.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> Tensor:
@@ -70,7 +74,7 @@ def make_trial(workload: Workload, backend: str, dtype: torch.dtype) -> Trial:
             (draw(*s).to(master) * k).requires_grad_() for s, k in zip(shapes, scales, strict=True)
         ]
 
-    build = _dt_trial if workload.family == "dt" else _eqr_trial
+    build = _dt_trial if workload.family == "dt" else partial(_eqr_trial, scale=noise)
     values = math.prod(workload.sizes[: 3 if workload.family == "dt" else 2])
     batch = max(1, min(workload.batch, MOST_VALUES // (8 if workload.gradient else 1) // values))
     return build(workload.sizes, batch, backend, draw, weights)
@@ -101,6 +105,7 @@ def _eqr_trial(
     backend: str,
     draw: Callable[..., Tensor],
     weights: Callable[..., list[Tensor]],
+    scale: float,
 ) -> Trial:
     positions, width, layers, heads, mixing_inner, inner, rope = sizes
     mixing = [(2 * mixing_inner, positions), (positions, mixing_inner)]
@@ -109,8 +114,7 @@ def _eqr_trial(
     matrices = weights(*[*mixing, (2 * inner, width), (width, inner)] * layers)
     injected, high, low = (draw(batch, positions, width) for _ in range(3))
     rotation = rotation_table(positions, width // heads, 10_000.0, high) if rope else None
-    # Noise so large that a wrong stream cannot hide behind the rounding.
-    noise = Noise(0.25, seeds=torch.arange(batch, device=high.device) * 0x1234_5678_9ABC)
+    noise = Noise(scale, seeds=torch.arange(batch, device=high.device) * 0x1234_5678_9ABC)
     network = Network(matrices, injected, rotation, heads, 1, 0.95, 1e-5, noise)
     return Trial(
         matrices,

@@ -56,6 +56,7 @@ class Settings:
     layers: int = 2
     mixing: Literal["mixer", "attention"] = "mixer"
     heads: int = 8
+    rope_base: float = 10_000.0
     prefix: int = 16
     """Positions in front of the grid; 0 for no prefix."""
     low_updates: int = 6

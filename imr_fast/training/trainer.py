@@ -49,6 +49,7 @@ def new_model(settings: Settings, data: DataSet) -> Any:
         return EqR(
             tokens=data.classes,
             cells=data.parts[0].inputs.shape[1] if settings.mixing == "mixer" else None,
+            rope_base=settings.rope_base,
             inner_multiple=settings.inner_multiple,
             channel_inner=settings.inner,
             position_inner=settings.inner,
