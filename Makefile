@@ -15,6 +15,7 @@ $(READY): pyproject.toml setup.py $(NATIVE)
 
 demo: $(READY)
 	$(BIN)/python -m imr_fast.train $(ARGS)
+	$(BIN)/python -m imr_fast.evaluate dt-maze-small --data ood-mazes:9 --limit 20 --depth 5000
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)

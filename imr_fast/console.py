@@ -58,6 +58,8 @@ def progress_bars() -> Iterator[Callable[[str, int, int, dict[str, Any]], None]]
 
     def update(stage: str, done: int, total: int, figures: dict[str, Any]) -> None:
         nonlocal next_line
+        if "note" in figures:
+            console.print(Text(figures["note"]), soft_wrap=True)
         if stage not in tasks:
             tasks[stage] = bars.add_task(stage, total=total, completed=done, notes="")
             latest.clear()

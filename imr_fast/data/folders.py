@@ -30,8 +30,8 @@ def _boundaries(path: Path, end: int) -> np.ndarray:
     return bounds
 
 
-def read_tokens(folder: Path, limit: int | None) -> DataSet:
-    """One split of a token folder."""
+def read_tokens(folder: Path, limit: int | None, whole_groups: bool) -> DataSet:
+    """One split of a token folder. `limit` counts examples, or else whole groups."""
     described = folder / "dataset.json"
     facts = read_json(described)
     tokens = facts.get("vocab_size", 0)
@@ -54,7 +54,11 @@ def read_tokens(folder: Path, limit: int | None) -> DataSet:
 
     kind = _kind(tokens, cells)
     size = None if kind == "tokens" else math.isqrt(cells)
-    part = Part(inputs, labels, size, groups, facts.get("ignore_label_id", 0)).first(limit)
+    part = Part(inputs, labels, size, groups, facts.get("ignore_label_id", 0))
+    if whole_groups and limit:
+        part = part.select_groups(np.arange(min(limit, len(part.bounds) - 1)))
+    else:
+        part = part.first(limit)
     expected = f"a token from 0 to {tokens - 1}"
     check_values(part.inputs, inputs.path, lambda v: (v >= 0) & (v < tokens), expected)
     check_values(

@@ -16,7 +16,7 @@ from imr_fast.errors import InputError, check_count, naming
 MAX_PICTURE_SIDE = 8192
 SYMBOLS = "## SGo"  # by token
 _TOKENS = {"#": mazes.WALL, "█": mazes.WALL, "S": mazes.START, "G": mazes.GOAL}
-_TOKENS |= dict.fromkeys(" .O_*\xa0", mazes.OPEN)
+_TOKENS |= dict.fromkeys(" .O_*", mazes.OPEN)
 
 
 def _from_grid(tokens: np.ndarray) -> mazes.Maze:

@@ -49,12 +49,12 @@ def _named(name: str, options: str, split: str, limit: int | None) -> DataSet:
         return generated.ood_mazes(list(dict.fromkeys(sizes)), limit)
     if name == "sudoku-extreme":
         path = download(f"{sudoku_files.SUDOKU_EXTREME}/{split}.csv", "dataset")
-        return _csv_split(path, split, limit)
+        return _sudoku_file(path, split, limit)
     return _generate(name, options, split, limit)
 
 
-def _csv_split(path: Path, split: str, limit: int | None) -> DataSet:
-    # Sudoku-Extreme's training file is a pool to sample from.
+def _sudoku_file(path: Path, split: str, limit: int | None) -> DataSet:
+    # A training file, such as Sudoku-Extreme's, is a pool to sample from.
     if split == "train" and limit:
         return sudoku_files.sample_file(path, limit)
     return sudoku_files.read_file(path, limit)
@@ -62,9 +62,9 @@ def _csv_split(path: Path, split: str, limit: int | None) -> DataSet:
 
 def _read_split(root: Path, split: str, limit: int | None) -> DataSet:
     if (root / f"{split}.csv").is_file():
-        return _csv_split(root / f"{split}.csv", split, limit)
+        return _sudoku_file(root / f"{split}.csv", split, limit)
     if (root / split / "dataset.json").is_file():
-        return folders.read_tokens(root / split, limit)
+        return folders.read_tokens(root / split, limit, whole_groups=split == "train")
     parts = [folders.read_images(path, limit) for path in folders.image_folders(root, split)]
     return DataSet(str(root), "image", 2, parts)
 
@@ -93,7 +93,10 @@ def splits_of(source: str | os.PathLike[str]) -> tuple[str, ...]:
 
 
 def load_data(source: str | os.PathLike[str], split: str, limit: int | None = None) -> DataSet:
-    """One split of a source, with at most `limit` examples of each size."""
+    """One split of a source, with at most `limit` examples of each size.
+
+    In the training split a puzzle with its augmentations counts as one.
+    """
     if limit is not None:
         check_count("limit", limit, 1)
     splits, path = splits_of(source), Path(source).expanduser()
@@ -105,9 +108,9 @@ def load_data(source: str | os.PathLike[str], split: str, limit: int | None = No
     elif splits:
         data = _read_split(path, split, limit)
     elif path.is_file():
-        data = sudoku_files.read_file(path, limit)
+        data = _sudoku_file(path, split, limit)
     elif (path / "dataset.json").exists() or (path / "all__inputs.npy").exists():
-        data = folders.read_tokens(path, limit)
+        data = folders.read_tokens(path, limit, whole_groups=split == "train")
     elif (path / "inputs.npy").exists() or (path / "solutions.npy").exists():
         data = DataSet("", "image", 2, [folders.read_images(path, limit)])
     else:

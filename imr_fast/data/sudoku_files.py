@@ -1,6 +1,7 @@
 """Data sets from Sudoku files that have answers, Sudoku-Extreme among them."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -15,12 +16,18 @@ from imr_fast.errors import InputError
 SUDOKU_EXTREME = "hf://sapientinc/sudoku-extreme"
 
 
-def _entries(path: Path) -> Iterator[Entry]:
-    """The puzzles of a file, less those that it says have no solution or several."""
+_HOLDS_ANSWER = re.compile(r"[1-9]{16}").search
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
     with path.open("rb") as file:
-        for entry in read_entries(numbered_lines(file, str(path)), str(path)):
-            if entry.solutions in (None, 1) or (entry.answer and entry.solutions):
-                yield entry
+        yield from numbered_lines(file, str(path))
+
+
+def _entries(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[Entry]:
+    """The puzzles, less those that the file says have no solution or several."""
+    entries = read_entries(lines, str(path))
+    return (entry for entry in entries if entry.answer or entry.solutions in (None, 1))
 
 
 def _collect(path: Path, entries: Iterable[Entry]) -> DataSet:
@@ -39,16 +46,12 @@ def _collect(path: Path, entries: Iterable[Entry]) -> DataSet:
 
 
 def read_file(path: Path, limit: int | None) -> DataSet:
-    return _collect(path, itertools.islice(_entries(path), limit))
+    return _collect(path, itertools.islice(_entries(path, _lines(path)), limit))
 
 
 def sample_file(path: Path, count: int) -> DataSet:
-    """`count` puzzles at random, always the same ones, from a file that may hold millions."""
-    rng = np.random.default_rng(0)
-    kept: list[Entry] = []
-    for seen, entry in enumerate(_entries(path)):
-        if seen < count:
-            kept.append(entry)
-        elif (place := int(rng.random() * (seen + 1))) < count:
-            kept[place] = entry
-    return _collect(path, kept)
+    """`count` puzzles at random, always the same ones. No other line of millions is parsed."""
+    numbers = np.fromiter((n for n, line in _lines(path) if _HOLDS_ANSWER(line)), np.int64)
+    chosen = set(np.random.default_rng(0).permutation(numbers)[:count].tolist())
+    lines = ((n, line) for n, line in _lines(path) if n in chosen or not _HOLDS_ANSWER(line))
+    return _collect(path, itertools.islice(_entries(path, lines), count))

@@ -92,7 +92,9 @@ def _columns(fields: list[str]) -> tuple[int, int | None] | None:
 
 
 def _looks_like_puzzle(text: str) -> bool:
-    return len(text) >= 16 and 2 * sum(map(len, _CELLS.findall(text))) > len(text) + 8
+    cells = sum(map(len, _CELLS.findall(text)))
+    unknown_blanks = cells >= 16 and len(text) == 81 and len(set(text)) <= 11
+    return unknown_blanks or (len(text) >= 16 and 2 * cells > len(text) + 8)
 
 
 def _one_line(

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import unicodedata
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -34,4 +35,5 @@ def numbered_lines(file: BinaryIO, name: str) -> Iterator[tuple[int, str]]:
             raise InputError(f"{name}, line {number}: is longer than {MAX_LINE:,} characters")
         if "\0" in line:
             raise InputError(f"{name}, line {number}: this is not a text file")
-        yield number, line
+        if not line.startswith("```"):  # the fence around text that was pasted from Markdown
+            yield number, unicodedata.normalize("NFKC", line)

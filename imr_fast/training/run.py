@@ -81,6 +81,9 @@ def _run(given: dict[str, Any], listen: Listener) -> Run:
         )
 
     folder = distributed.on_first(lambda: folders.prepare(settings, trainer.step))
+    sizes = f"{len(train.parts[0].bounds) - 1:,} puzzles of {train.name}, {len(validation):,} for validation"
+    kernels = f"{trainer.settings.backend} backend, {trainer.model.dtype}, noise {settings.noise}"
+    listen("training", trainer.step, settings.steps, {"note": f"{folder}: {sizes}; {kernels}"})
     try:
         _train(trainer, validation, folder, listen)
         sections, header = distributed.on_first(lambda: own.read(folder / folders.BEST))
@@ -109,7 +112,6 @@ def _train(trainer: Trainer, validation: DataSet, folder: Path, listen: Listener
                 log.write(trainer.step, figures)
             listen("training", trainer.step, settings.steps, figures)
 
-        listen("training", trainer.step, settings.steps, {})
         while True:
             if _validation_is_due(trainer):
                 # Saved first, so that a long validation can be cut short at no cost.

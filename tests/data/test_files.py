@@ -116,6 +116,7 @@ SPELLINGS = {
     "lines": lambda p: p + "\n",
     "comments": lambda p: f"# by 12345678901234567890\n\n{p}  # rated 3\n",
     "a rating after it": lambda p: f"{p} 7.2\n",
+    "fenced": lambda p: f"```text\n{p}\n```\n",
     "spaced": lambda p: " ".join(p) + "\n",
     "a cell a column": lambda p: ",".join(p) + "\n",
     "grids": grid,
@@ -171,6 +172,7 @@ def test_tables(header, row, delimiter):
         ("11" + "." * 79, "line 2: conflicting givens: digit 1 is twice in row 1"),
         ("1" + "." * 9 + "1" + "." * 70, "twice in box 1"),
         (PUZZLES[1][:-1], "line 2: wrong length: the puzzle has 80 cells"),
+        (PUZZLES[1].replace("0", "-"), "line 2: the puzzle holds '-'"),
         ("12345", "line 2: wrong length"),
         ("x" + PUZZLES[1][1:], "line 2: the puzzle holds 'x'"),
         ("4.3E+78,8.64E+80", "line 2: a spreadsheet"),
@@ -179,7 +181,7 @@ def test_tables(header, row, delimiter):
         (grid(PUZZLES[1])[:50], "line 2: this grid has 5 rows"),
         ("1" * 70_000, "line 2: is longer than"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_refusals_name_the_file_the_line_and_the_cause(line, message):
     with pytest.raises(InputError, match=f"file.*{message}"):

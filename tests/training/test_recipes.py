@@ -1,6 +1,7 @@
 """The presets against the paper, and the settings."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -275,3 +276,18 @@ def test_it_learns():
         settings, lr=1e-2, decay_steps=200, test_examples=50, test_depth=16, evaluate=True
     )
     assert run.report["accuracy"]["mean"][-1] >= 0.8
+
+
+def test_an_augmented_folder_is_limited_and_split_by_puzzle():
+    export("maze-unique:size=8,count=30", Path("data"))
+    shutil.rmtree("data/validation")
+    np.save("data/train/all__group_indices.npy", np.arange(0, 31, 3, dtype=np.int32))
+    settings = resolve({"data": "data", "train_examples": 6, "validation_examples": 3})
+    train, validation = training_splits(settings)
+    assert train.parts[0].bounds.tolist() == list(range(0, 19, 3)) and len(validation) == 3
+    rows = [row.tobytes() for row in np.load("data/train/all__inputs.npy")]
+    groups = [
+        {rows.index(row.tobytes()) // 3 for row in d.parts[0].inputs[:]}
+        for d in (train, validation)
+    ]
+    assert len(groups[0]) == 6 and groups[0].isdisjoint(groups[1])
