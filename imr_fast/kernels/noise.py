@@ -77,9 +77,14 @@ def _plain_normal(seeds: Tensor, stream: int, rows: int, width: int) -> Tensor:
     return torch.stack(draws, -1).flatten(-2)[..., :width].contiguous()
 
 
-@torch.library.custom_op("imr_fast::normal", mutates_args=())
 def normal(seeds: Tensor, stream: int, rows: int, width: int, backend: str) -> Tensor:
     """(examples, rows, width) standard normal draws in float32."""
+    if torch.compiler.is_compiling():  # only then, since an operator's first call takes seconds
+        return _normal_operator(seeds, stream, rows, width, backend)
+    return _normal(seeds, stream, rows, width, backend)
+
+
+def _normal(seeds: Tensor, stream: int, rows: int, width: int, backend: str) -> Tensor:
     if backend == "triton":
         from imr_fast.kernels.triton import damping
 
@@ -91,7 +96,10 @@ def normal(seeds: Tensor, stream: int, rows: int, width: int, backend: str) -> T
     return _plain_normal(seeds, stream, rows, width)
 
 
-@normal.register_fake
+_normal_operator = torch.library.custom_op("imr_fast::normal", _normal, mutates_args=())
+
+
+@_normal_operator.register_fake
 def _(seeds: Tensor, stream: int, rows: int, width: int, backend: str) -> Tensor:
     return seeds.new_empty(len(seeds), rows, width, dtype=torch.float32)
 

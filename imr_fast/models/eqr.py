@@ -19,8 +19,14 @@ from imr_fast.models.base import Model
 from imr_fast.models.eqr_config import PRESETS, EqRConfig
 
 
+def _random(rows: int, columns: int, deviation: float) -> Tensor:
+    empty = torch.empty(rows, columns)
+    # `load` builds on the meta device, where the first arithmetic costs seconds of imports.
+    return empty if empty.is_meta else truncate(empty.normal_()) * deviation
+
+
 def _matrix(outputs: int, inputs: int) -> nn.Parameter:
-    return nn.Parameter(truncate(torch.randn(outputs, inputs)) / math.sqrt(inputs))
+    return nn.Parameter(_random(outputs, inputs, inputs**-0.5))
 
 
 class Layer(nn.Module):
@@ -63,7 +69,7 @@ class EqR(Model):
         self.head = _matrix(config.tokens, config.width)
         self.halt_weight = nn.Parameter(torch.zeros(2, config.width))
         self.halt_bias = nn.Parameter(torch.full((2,), -5.0))
-        start = truncate(torch.randn(2, config.width)) if config.stored_start else None
+        start = _random(2, config.width, 1) if config.stored_start else None
         self.register_buffer("start", start)
 
     def embed(self, x: Tensor) -> Tensor:
