@@ -107,6 +107,8 @@ def load_data(source: str | os.PathLike[str], split: str, limit: int | None = No
             data = _named(*named, split, limit)
     elif splits:
         data = _read_split(path, split, limit)
+    elif path.suffix == ".npy":
+        raise InputError(f"{source}: has no labels; name the folder that holds it and its labels")
     elif path.is_file():
         data = _sudoku_file(path, split, limit)
     elif (path / "dataset.json").exists() or (path / "all__inputs.npy").exists():

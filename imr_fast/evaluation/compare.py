@@ -66,8 +66,10 @@ def compare(rows: list[str], out: Path | None) -> tuple[list[Table], list[str]]:
     remarks = [f"Reports in each row, with ± their sample standard deviation: {seeds}."]
     if any(entry.marked != entry.label for entry in entries):
         remarks.append("* Extrapolated, since examples were stopped early.")
-    if lost := {e.label: n for e in entries if (n := sum(r["non_finite"] for r in e.reports))}:
-        remarks.append(f"Non-finite examples, which count as unsolved: {lost}.")
+    if lost := [
+        f"{e.label}: {n}" for e in entries if (n := sum(r["non_finite"] for r in e.reports))
+    ]:
+        remarks.append(f"Non-finite examples, which count as unsolved: {', '.join(lost)}.")
     if out is not None:
         pictures = accuracy_plots(entries)
         for name, png in pictures.items():

@@ -103,18 +103,17 @@ def _stopping(rows: list[Row], options: Options) -> dict[str, Any]:
     stopped = [row for row in rows if row.stopped_by]
     figures = ["accuracy", "stability", "valid", "groups", "periods", "median_settled_at"]
     figures += ["by_size", "by_start_degree"] + ["restart_accuracy"] * (options.restarts > 1)
-    cut = updates < full and options.stops
     return {
         "updates": updates,
         "updates_saved": full - updates,
         "stopped_examples": len(stopped),
         "extrapolated": {
             "figures": figures,
-            "after_depth": min((row.stopped_at or 0 for row in stopped), default=options.depth),
+            "after_depth": min(row.stopped_at or 0 for row in stopped),
             "mean": "completed from the last window's mean; a halted example keeps its answer",
             "last": "not computed: repeats the last window that ran, so it is only a guess",
         }
-        if cut
+        if stopped
         else None,
     }
 

@@ -62,8 +62,9 @@ def describe(
     x, target = part.batch(slice(track.index, track.index + 1))
     degree = rules.start_degree(data.kind, x[0].numpy())
     updates = sum(restart.depth for restart in tracks)
-    stopped_at = track.depth if track.stopped_by else None
-    row = Row(example, part.size, degree, updates, track.finite, track.stopped_by, stopped_at)
+    stops = [(restart.stopped_by, restart.depth) for restart in tracks if restart.stopped_by]
+    first_stop = min(stops, key=lambda stop: stop[1], default=(None, None))
+    row = Row(example, part.size, degree, updates, track.finite, *first_stop)
     if len(tracks) > 1:
         _select_among_restarts(row, model, x, target[0].numpy(), tracks)
     if "max_confidence" in track.answers:

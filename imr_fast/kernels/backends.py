@@ -24,7 +24,7 @@ class FallbackWarning(UserWarning):
 def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(f"imr_fast: {message}", FallbackWarning, stacklevel=2)
+        warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
 def _require_triton(device: torch.device, dtype: torch.dtype) -> None:

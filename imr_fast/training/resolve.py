@@ -49,7 +49,7 @@ class _Loader(yaml.SafeLoader):
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        content = yaml.load(Path(path).read_bytes(), _Loader) or {}
+        content = yaml.load(Path(path).read_bytes(), _Loader)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(
             f"{path}: cannot be read as YAML: {' '.join(str(error).split())}"

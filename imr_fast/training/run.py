@@ -122,7 +122,8 @@ def _train(trainer: Trainer, validation: DataSet, folder: Path, listen: Listener
                 record({f"validation_{name}": value for name, value in figures.items()})
                 trainer.save(last, resumable=True)
             if trainer.step >= settings.steps:
-                return
+                with stop.at_once():  # a signal during the last save still counts
+                    return
             began = time.perf_counter()
             try:
                 sums = trainer.update(stop.requested)

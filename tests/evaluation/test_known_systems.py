@@ -126,7 +126,8 @@ def test_entry_i_of_a_curve_is_depth_i_plus_1():
 @pytest.mark.parametrize("u", [lambda t: 1 / (t - 30).abs(), lambda t: torch.exp(t * 20)])
 def test_a_non_finite_state_is_never_an_answer(u):
     with pytest.warns(RuntimeWarning, match="2 of 2 examples turned non-finite"):
-        report = evaluate(timed(u), 120, examples=2)
+        report = evaluate(timed(u), 120, examples=2, early_stop=True)
+    assert report["extrapolated"] is None
     assert report["non_finite"] == 2 and report["accuracy"]["last"][0] == 1
     assert not any(report["accuracy"]["mean"][40:] + report["accuracy"]["last"][40:])
     assert not any(report["stability"]["mean"].values())

@@ -13,7 +13,7 @@ MODELS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:imr_fast")
+@pytest.mark.filterwarnings("ignore:falling back")
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 2e-2), (torch.bfloat16, 0.15)]
@@ -29,7 +29,7 @@ def test_precisions_agree_with_float64(name, dtype, tolerance):
     assert {grad.dtype for grad in gradients(model, out).values()} == {torch.float32}
 
 
-@pytest.mark.filterwarnings("ignore:imr_fast")
+@pytest.mark.filterwarnings("ignore:falling back")
 @pytest.mark.parametrize("name", MODELS)
 def test_autocast_sets_the_arithmetic(name):
     model = MODELS[name]()

@@ -183,6 +183,7 @@ def test_flags_override_the_file_which_overrides_the_preset(command):
         ("preset: fastest", "unknown preset"),
         ("grad_steps: 9", "grad_steps"),
         ("seed: 1\nseed: 2", "seed is set twice"),
+        ("", "name: value"),
         ("- a list", "name: value"),
         ("a: [", "my.yaml: cannot be read as YAML"),
         ("model: dt\ndata: sudoku:size=4", "does not fit"),
