@@ -81,7 +81,8 @@ def _run(given: dict[str, Any], listen: Listener) -> Run:
         )
 
     folder = distributed.on_first(lambda: folders.prepare(settings, trainer.step))
-    sizes = f"{len(train.parts[0].bounds) - 1:,} puzzles of {train.name}, {len(validation):,} for validation"
+    puzzles = len(train.parts[0].bounds) - 1
+    sizes = f"{puzzles:,} puzzles of {train.name}, {len(validation):,} for validation"
     kernels = f"{trainer.settings.backend} backend, {trainer.model.dtype}, noise {settings.noise}"
     listen("training", trainer.step, settings.steps, {"note": f"{folder}: {sizes}; {kernels}"})
     try:
