@@ -6,10 +6,12 @@ import torch
 import imr_fast
 from imr_fast.data.sources import load_data
 
+# The model, its data, the examples and the depth. At such depths every step, or every other one,
+# is watched for its residual; in a deep evaluation only the last 64 are.
 MODELS = {
-    "DT": (lambda: imr_fast.DeepThinking(128), "ood-mazes:9", 8, 200),
-    "EqR maze": (lambda: imr_fast.EqR("maze"), "maze-unique", 2, 80),
-    "EqR sudoku": (lambda: imr_fast.EqR("sudoku"), "sudoku", 2, 64),
+    "DT": (lambda: imr_fast.DeepThinking(128), "ood-mazes:9", 14, 128),
+    "EqR maze": (lambda: imr_fast.EqR("maze"), "maze-unique", 8, 64),
+    "EqR sudoku": (lambda: imr_fast.EqR("sudoku"), "sudoku", 8, 32),
 }
 
 

@@ -92,8 +92,9 @@ class Batch:
         return self.dynamics.readout(total / per_example(self._depths, total))
 
     def last_logits(self) -> Tensor:
+        """They may share the loop's buffer: clone them to keep them past the next step."""
         assert self.loop.last is not None and self.loop.total is not None
-        return self.dynamics.readout(self.loop.last.to(self.loop.total.dtype, copy=True))[0]
+        return self.dynamics.readout(self.loop.last.to(self.loop.total.dtype))[0]
 
     def predict(self, logits: Tensor, rows: slice = slice(None)) -> Tensor:
         """The prediction, with the target's own mark on the cells that are not scored."""

@@ -34,10 +34,12 @@ def solve_batch(model: Any, kind: Kind, inputs: np.ndarray, depth: int, seed: in
         out = model(x, depth=steps, state=state, seeds=seeds_for(seed).expand(len(x)))
         reached, total = reached + steps, total + steps * out.mean_logits
         predictions = model.predict(total, x).cpu().numpy()
-        for row, prediction, finite in zip(rows, predictions, out.finite.tolist(), strict=True):
+        outcomes = zip(rows.tolist(), predictions, out.finite.tolist(), strict=True)
+        for row, prediction, finite in outcomes:
             valid = finite and bool(rules.is_valid(kind, inputs[row], prediction))
             attempts[row] = Attempt(prediction, valid, finite, reached)
-        going = np.flatnonzero([attempts[row].finite and not attempts[row].valid for row in rows])
+        latest = [attempts[row] for row in rows.tolist()]
+        going = np.flatnonzero([attempt.finite and not attempt.valid for attempt in latest])
         rows, x, total = rows[going], x[going], total[going]
         state = torch.utils._pytree.tree_map(lambda part, going=going: part[going], out.state)
     return [attempts[row] for row in range(len(inputs))]

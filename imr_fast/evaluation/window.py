@@ -49,7 +49,11 @@ def _watch(
     options = batch.options
     anchor, before = _watched(batch).clone(), _watched(batch).clone()
     mean = WindowMean(batch) if options.early_stop and steps == options.window else None
-    logits = batch.last_logits() if options.restarts > 1 and batch.loop.total is not None else None
+    logits = (
+        batch.last_logits().clone()
+        if options.restarts > 1 and batch.loop.total is not None
+        else None
+    )
     scores, distances, changes = [], [], []
     for step in range(1, steps + 1):
         scores.append(batch.score(1))
@@ -60,7 +64,7 @@ def _watch(
             # Weights that fade in and out average an oscillation far better than equal ones.
             mean.add(2 * math.sin(math.pi * step / (steps + 1)) ** 2 / (steps + 1))
         if options.restarts > 1:
-            logits, earlier = batch.last_logits(), logits
+            logits, earlier = batch.last_logits().clone(), logits
             change = (logits - (0 if earlier is None else earlier)).norm(dim=class_axis)
             changes.append(change.reshape(len(batch), -1).mean(1))
         if options.max_confidence:
