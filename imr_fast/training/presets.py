@@ -100,14 +100,18 @@ PRESETS: dict[str, Recipe] = {
     # The first stage of the bundled model: docs/models.md has the second.
     "sudoku-small": _QUICKSTART
     | {
-        "data": "sudoku:givens=31",
+        "data": "sudoku:givens=33",
         "test_data": "sudoku",
         "train_examples": 3000,
         "depth": 6,
         "outer_steps": 6,
-        "steps": 6000,
-        "decay_steps": 6000,
-        "validate_every": 500,
+        "exploration": 0.6,
+        "lr": 5e-3,
+        "weight_decay": 0.1,
+        "steps": 4000,
+        "decay_steps": 4000,
+        "validate_every": 1000,
+        "validation_depth": 128,
     },
     **_FROM_SCRATCH,
     **{f"{name}-no-prefix": recipe | {"prefix": 0} for name, recipe in _FROM_SCRATCH.items()},
