@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -36,6 +37,9 @@ def joined(device: torch.device) -> Iterator[torch.device]:
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
+    # Optimizers import this module, whose default arguments would keep the group alive. Its
+    # threads would then outlive the interpreter, and now and then abort a finished run.
+    importlib.import_module("torch.distributed.nn")
     # Ranks finish a deep evaluation hours apart.
     timeout = datetime.timedelta(days=7)
     dist.init_process_group(

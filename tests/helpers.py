@@ -111,3 +111,9 @@ def python(*arguments, processes=1, **options):
     done = subprocess.run([sys.executable, *launcher, *map(str, arguments)], **options)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
+
+
+def gloo_threads():
+    """One that outlives its process group can abort the process as it exits."""
+    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    return [name for name in names if "gloo" in name]

@@ -1,6 +1,7 @@
 """torch.compile and DistributedDataParallel."""
 
 import copy
+import gc
 import sys
 
 import pytest
@@ -9,7 +10,17 @@ import torch.distributed as dist
 from torch import nn
 
 import imr_fast
-from tests.helpers import assert_same, batch_for, error, gradients, lively_dt, python, small_eqr
+from imr_fast import distributed
+from tests.helpers import (
+    assert_same,
+    batch_for,
+    error,
+    gloo_threads,
+    gradients,
+    lively_dt,
+    python,
+    small_eqr,
+)
 
 
 class Step(nn.Module):
@@ -95,14 +106,16 @@ def three_updates_under_ddp(model, inputs, find_unused, **options):
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    torch.manual_seed(0)
-    for find_unused in (False, True):
-        for grad_steps in (0, 2):
-            three_updates_under_ddp(
-                module(), torch.randn(2, 4, 4), find_unused, grad_steps=grad_steps
-            )
-        for model in (lively_dt(4), small_eqr()):  # no gradient for the projection, or for halting
-            three_updates_under_ddp(model, [batch_for(model, 4)], find_unused, grad_steps=1)
-    dist.destroy_process_group()
+    with distributed.joined(torch.device("cpu")):
+        torch.manual_seed(0)
+        for find_unused in (False, True):
+            for grad_steps in (0, 2):
+                three_updates_under_ddp(
+                    module(), torch.randn(2, 4, 4), find_unused, grad_steps=grad_steps
+                )
+            # The projection gets no gradient, nor does the halting head.
+            for model in (lively_dt(4), small_eqr()):
+                three_updates_under_ddp(model, [batch_for(model, 4)], find_unused, grad_steps=1)
+        gc.collect()  # the wrappers hold the group
+    assert not gloo_threads()
     sys.stdout.write("agreed\n")
