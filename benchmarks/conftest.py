@@ -4,6 +4,7 @@ import json
 import platform
 import time
 from pathlib import Path
+from statistics import median
 
 import pytest
 import torch
@@ -19,22 +20,35 @@ def pytest_addoption(parser):
 
 @pytest.fixture
 def race(benchmark):
-    """race(case, path, function, updates): a path whose name starts with "plain" is a baseline."""
+    """race(case, path, function, updates): a path whose name starts with "plain" is a baseline.
 
-    def run(case, path, function, updates, target=None, rounds=5):
-        def whole():
-            function()
+    `rivals` maps further paths to functions. They take turns with this one, so that a busy spell of
+    the machine slows all alike.
+    """
+
+    def run(case, path, function, updates, target=None, rounds=5, rivals=None):
+        rivals = rivals or {}
+        seconds = {name: [] for name in (*rivals, path)}
+
+        def timed(name, work):
+            began = time.perf_counter()
+            work()
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
+            seconds[name].append(time.perf_counter() - began)
 
-        began = time.perf_counter()
-        whole()
-        cold = time.perf_counter() - began
+        def run_rivals():
+            for name, work in rivals.items():
+                timed(name, work)
+
+        run_rivals()
+        timed(path, function)
         benchmark.group = case
-        benchmark.pedantic(whole, rounds=rounds)
-        stats = benchmark.stats.stats
-        times = {"cold": cold, "best": stats.min, "median": stats.median, "worst": stats.max}
-        TIMES.append({"case": case, "path": path, "updates": updates, "target": target, **times})
+        benchmark.pedantic(lambda: timed(path, function), setup=run_rivals, rounds=rounds)
+        for name, (cold, *warm) in seconds.items():
+            times = {"cold": cold, "best": min(warm), "median": median(warm), "worst": max(warm)}
+            aim = target if name == path else None
+            TIMES.append({"case": case, "path": name, "updates": updates, "target": aim, **times})
 
     return run
 

@@ -1,5 +1,7 @@
 """Deep Thinking at width 128, with the head and the mean."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -30,12 +32,12 @@ def mazes(size, count, device="cpu"):
     return load_data(f"ood-mazes:{size}", "test", count).parts[0].batch(slice(None))[0].to(device)
 
 
-@pytest.mark.parametrize("path", [*PLAIN, "native"])
 @pytest.mark.parametrize(("size", "count"), [(9, 16), (59, 1)])
-def test_evaluation(race, size, count, path):
-    x, run, depth = mazes(size, count), runner(path), 30
+def test_evaluation(race, size, count):
+    x, depth = mazes(size, count), 30
+    runs = {path: partial(runner(path), x, depth) for path in (*PLAIN, "native")}
     case = f"DT evaluation, {count} of {x.shape[-1]}×{x.shape[-1]}, float32, CPU"
-    race(case, path, lambda: run(x, depth), count * depth, 2.7 if path == "native" else None)
+    race(case, "native", runs.pop("native"), count * depth, 2.7, rivals=runs)
 
 
 @pytest.mark.parametrize("path", [*PLAIN, "native"])

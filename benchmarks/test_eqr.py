@@ -1,5 +1,7 @@
 """EqR at the paper's sizes, with the prefix."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -23,11 +25,11 @@ def runner(task, path, batch, dtype=torch.float32, device="cpu"):
     return lambda **options: model(x, state=state, backend=path, **options).mean_logits
 
 
-@pytest.mark.parametrize("path", [*PLAIN, "native"])
 @pytest.mark.parametrize(("task", "target"), [("maze", 1.7), ("sudoku", 1.2)])
-def test_evaluation(race, task, target, path):
-    run, case = runner(task, path, 8), f"EqR {task} evaluation, batch 8, float32, CPU"
-    race(case, path, lambda: run(depth=3), 8 * 3, None if path in PLAIN else target, rounds=4)
+def test_evaluation(race, task, target):
+    runs = {path: partial(runner(task, path, 8), depth=3) for path in (*PLAIN, "native")}
+    case = f"EqR {task} evaluation, batch 8, float32, CPU"
+    race(case, "native", runs.pop("native"), 8 * 3, target, rivals=runs)
 
 
 @pytest.mark.gpu
