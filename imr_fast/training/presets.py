@@ -97,7 +97,7 @@ _QUICKSTART: Recipe = {
 
 PRESETS: dict[str, Recipe] = {
     "quickstart": _QUICKSTART,
-    # The first stage of the bundled model: docs/models.md has the second.
+    # The -small presets are the first stage of each bundled model: docs/models.md has the second.
     "sudoku-small": _QUICKSTART
     | {
         "data": "sudoku:givens=33",
