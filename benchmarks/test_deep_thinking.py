@@ -40,17 +40,15 @@ def test_evaluation(race, size, count):
     race(case, "native", runs.pop("native"), count * depth, 2.7, rivals=runs)
 
 
-@pytest.mark.parametrize("path", [*PLAIN, "native"])
-def test_training(race, path):
-    x, run = mazes(9, 8), runner(path)
-    race(
-        "DT training, 8 of 24×24, L = K = 30, float32, CPU",
-        path,
-        lambda: run(x, 30, 30).square().mean().backward(),
-        8 * 30,
-        1.2 if path == "native" else None,
-        rounds=3,
-    )
+def training_pass(run, x):
+    run(x, 30, 30).square().mean().backward()
+
+
+def test_training(race):
+    x = mazes(9, 8)
+    runs = {path: partial(training_pass, runner(path), x) for path in (*PLAIN, "native")}
+    case = "DT training, 8 of 24×24, L = K = 30, float32, CPU"
+    race(case, "native", runs.pop("native"), 8 * 30, 1.2, rounds=3, rivals=runs)
 
 
 @pytest.mark.gpu
@@ -75,4 +73,4 @@ def test_ood_mazes_on_gpu(race, path):
 def test_training_on_gpu(race, path):
     x, run = mazes(9, 50, "cuda"), runner(path, torch.bfloat16, "cuda")
     case = "DT training, 50 of 24×24, L = K = 30, bfloat16, GPU"
-    race(case, path, lambda: run(x, 30, 30).square().mean().backward(), 50 * 30)
+    race(case, path, partial(training_pass, run, x), 50 * 30)
