@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from imr_fast import cli
-from imr_fast.kernels import backends, first_use
+from imr_fast.kernels import backends
+from imr_fast.kernels.check import first_use
 
 
 @pytest.fixture(autouse=True)

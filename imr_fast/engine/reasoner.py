@@ -15,6 +15,7 @@ class Dynamics(abc.ABC):
     """The map f_x of eq. 1 for one batch x, with its head. It holds what is constant over depth."""
 
     backend = "reference"
+    _plan = ""  # a built-in model's choice for each operation; `bind` takes it as a backend
     substeps = 1  # the units of recomputation in one recurrent update
     observe_has_weights = True  # False where all of the head is in `readout`
     # None promises that the steps have no side effects. Otherwise recomputation restores the

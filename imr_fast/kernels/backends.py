@@ -1,17 +1,21 @@
-"""The one place that picks a backend."""
+"""The one place that picks a backend, and each operation's variant."""
 
 import importlib.util
 import operator
 import os
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from imr_fast.errors import BackendError, InputError
-from imr_fast.kernels import first_use, native
-from imr_fast.kernels.trials import Workload
+from imr_fast.kernels import cards, dt, eqr, native
+from imr_fast.kernels import plan as plans
+from imr_fast.kernels.check import first_use
+from imr_fast.kernels.variants import Case, Choice, Operation, Size, size_of
+from imr_fast.kernels.workspace import Sizes
 
 BACKENDS = ("auto", "reference", "native", "triton", "cudnn")
 _warned: set[str] = set()
@@ -58,15 +62,12 @@ _REQUIREMENTS: dict[str, dict[str, Callable[[torch.device, torch.dtype], None]]]
     "dt": {"native": _require_cpu_or_cuda, "triton": _require_triton, "cudnn": _require_cudnn},
     "module": {"triton": _require_triton},
 }
-# What "auto" tries, for each family and kind of device.
-CANDIDATES = {
-    ("eqr", "cpu"): ["native"],
-    ("eqr", "cuda"): ["triton"],
-    ("dt", "cpu"): ["native"],
-    ("dt", "cuda"): ["native", "cudnn"],
+# What "auto" takes on a CPU, with no check: those kernels are the ones that the tests run.
+ON_CPU = {"eqr": ["native"], "dt": ["native"]}
+FAMILIES: dict[str, tuple[Callable[..., Any], Callable[[Any, bool], list[Operation]]]] = {
+    "eqr": (Sizes, eqr.operations),
+    "dt": (dt.trial.Sizes, dt.operations),
 }
-# The CPU kernels are the ones that the tests run. A GPU may be one that we never ran on.
-CHECKED_DEVICES = ("cuda",)
 
 
 def obstacle(family: str, backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -83,61 +84,126 @@ def obstacle(family: str, backend: str, device: torch.device, dtype: torch.dtype
 
 
 def choose(family: str, backend: str, x: Tensor, sizes: tuple[int, ...] = ()) -> str:
-    """The backend that will run the batch x: the one named, or for "auto" the best that can."""
-    bucket = 1
-    while (
-        backend == "auto"
-        and x.device.type in CHECKED_DEVICES
-        and sizes
-        and bucket < min(len(x), 256)
-    ):
-        bucket *= 4
+    """The plan for the batch x. `backend` is a name, or an earlier plan to keep."""
+    size: Size = "few"
+    if sizes:
+        size = size_of(x.numel() // x.shape[1 if family == "dt" else 2])
     sizes = tuple([operator.index(size) for size in sizes])
     flags = (torch.is_grad_enabled(), torch.compiler.is_compiling())
-    return _choose(backend, family, sizes, bucket, x.dtype, x.device, *flags)
+    return _choose(backend, family, sizes, size, x.dtype, x.device, *flags)
 
 
 def _choose(
-    backend: str,
+    asked: str,
     family: str,
     sizes: tuple[int, ...],
-    batch: int,
+    size: Size,
     dtype: torch.dtype,
     device: torch.device,
     gradient: bool,
     compiling: bool,
 ) -> str:
+    backend = plans.backend_of(asked) if isinstance(asked, str) else asked
     if backend not in BACKENDS:
-        raise InputError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
-    if backend != "auto":
-        if reason := obstacle(family, backend, device, dtype):
-            raise BackendError(f"backend {backend!r} cannot run: {reason}")
+        raise InputError(f"backend must be one of {', '.join(BACKENDS)}, not {asked!r}")
+    card = cards.card_of(device)
+    if backend == "auto" and (card is None or family not in FAMILIES):
+        backend = _without_card(family, device, dtype)
+    if backend != "auto" and (reason := obstacle(family, backend, device, dtype)):
+        raise BackendError(f"backend {backend!r} cannot run: {reason}")
+    if family not in FAMILIES or asked == "reference":
         return backend
-    able = []
-    for candidate in CANDIDATES.get((family, device.type), []):
-        if reason := obstacle(family, candidate, device, dtype):
-            warn_once(f"falling back from the {candidate} backend: {reason}")
-        else:
-            able.append(candidate)
-    if not able or device.type not in CHECKED_DEVICES:
-        return able[0] if able else "reference"
 
-    busy = compiling or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
-    workload = Workload(family, sizes, batch, dtype, device, gradient)
-    verdicts = first_use.verdicts(workload, able, may_run=not busy)
-    if verdicts is None:
-        warn_once(
-            "falling back to the reference backend: the fused kernels cannot be checked while a "
-            "graph is compiled or captured; call the model once beforehand, or name a backend"
-        )
-        return "reference"
-    best = first_use.winner(verdicts)
-    for name, verdict in verdicts.items():
-        if name != "reference" and (verdict.problem or best == "reference"):
-            reason = verdict.problem or "the library path is faster for this shape"
-            warn_once(f"falling back from the {name} backend: {reason}")
-    return best
+    record, operations = FAMILIES[family]
+    shape = record(*sizes)
+    looping = operations(shape, False)
+    entries = []
+    for operation in looping + (operations(shape, True) if gradient else []):
+        case = Case(operation, shape, size, dtype, device, card)
+        entries.append((case, candidates(family, case, backend, plans.named(asked, operation))))
+    if card is None:
+        chosen = {case.operation.name: choices[0] for case, choices in entries}
+    else:
+        busy = compiling or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+        chosen = _checked(entries, backend, may_run=not busy)
+    if backend == "auto":
+        used = [chosen[operation.name].variant.backend for operation in looping]
+        backend = next((name for name in used if name != "reference"), "reference")
+    fused = any(choice.variant.backend != "reference" for choice in chosen.values())
+    return plans.write(backend, chosen if fused or card else {})
 
 
 # What torch.compiler.assume_constant_result does, without the seconds that its import takes.
 _choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _without_card(family: str, device: torch.device, dtype: torch.dtype) -> str:
+    for backend in ON_CPU.get(family, []) if device.type == "cpu" else []:
+        if not (reason := obstacle(family, backend, device, dtype)):
+            return backend
+        warn_once(f"falling back from the {backend} backend: {reason}")
+    return "reference"
+
+
+def candidates(family: str, case: Case, backend: str, kept: Choice | None = None) -> list[Choice]:
+    """The variants that may run `case`, in the table's order, each with its tiles."""
+    operation, found = case.operation, []
+    wanted = [v for v in operation.variants if backend in ("auto", v.backend)]
+    for variant in wanted if kept is None else [kept.variant]:
+        try:
+            if not variant.takes(case):
+                continue
+            if reason := obstacle(family, variant.backend, case.device, case.dtype):
+                raise BackendError(reason)
+            found.append(kept or Choice(variant, operation.tiles(variant, case)))
+        except BackendError as error:
+            if kept is None:
+                warn_once(f"falling back from the {variant.backend} backend: {error}")
+    if kept is not None and not found:
+        raise BackendError(f"backend: {operation.name}={kept.variant.name} cannot run here")
+    return found or [operation.reference]
+
+
+def _checked(
+    entries: list[tuple[Case, list[Choice]]], backend: str, may_run: bool
+) -> dict[str, Choice]:
+    """Each operation's fastest right variant."""
+    chosen = {case.operation.name: choices[0] for case, choices in entries}
+    doubtful = [
+        (case, choices)
+        for case, choices in entries
+        if len(choices) > 1 or not _trusted(choices[0], case)
+    ]
+    problems: dict[str, str] = {}
+    for contest in first_use.decide(doubtful, may_run):
+        case, winner = contest.case, contest.winner
+        problems |= contest.problems
+        if contest.unjudged and not may_run and winner in (None, case.operation.reference):
+            winner = _unchecked(contest, backend)
+        if winner is None:
+            causes = "; ".join(f"{name} {problem}" for name, problem in contest.problems.items())
+            raise BackendError(f"backend {backend!r} cannot run: {causes}")
+        chosen[case.operation.name] = winner
+    if new := {name: problem for name, problem in problems.items() if name not in _warned}:
+        _warned.update(new)
+        causes = "; ".join(f"{name} {problem}" for name, problem in new.items())
+        warn_once(f"passing over kernels that failed their check: {causes}")
+    return chosen
+
+
+def _trusted(choice: Choice, case: Case) -> bool:
+    """A named backend's only variant needs no check where it has run."""
+    tiles = case.operation.tiles(choice.variant, case)
+    return choice.variant.has_run_on(case.card) and choice.tiles == tiles
+
+
+def _unchecked(contest: first_use.Contest, backend: str) -> Choice:
+    """While a graph is compiled or captured, nothing can be checked."""
+    if backend == "auto":
+        warn_once(
+            "falling back to the reference backend: the fused kernels cannot be checked while a "
+            "graph is compiled or captured; call the model once beforehand, or name a backend"
+        )
+        return contest.case.operation.reference
+    proven = [choice for choice in contest.unjudged if choice.variant.ran_on]
+    return proven[0] if proven else contest.case.operation.reference

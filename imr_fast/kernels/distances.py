@@ -16,7 +16,7 @@ def relative_distances(now: Tensor, before: Tensor, anchor: Tensor, backend: str
 
     All three are contiguous (batch, size) tensors.
     """
-    if backend == "native" and now.device.type == "cpu":
+    if backend == "native" and now.device.type == "cpu" and now.dtype == torch.float32:
         pieces = torch.get_num_threads()
         norms = now.new_empty(len(now), pieces, 3)
         build = native.cpu_build()[1]

@@ -65,10 +65,11 @@ def philox(counter: list[Tensor], seeds: Tensor) -> list[Tensor]:
     return [c0, c1 & _LOW_32, c2, c3 & _LOW_32]
 
 
-def _plain_normal(seeds: Tensor, stream: int, rows: int, width: int) -> Tensor:
+def plain_normal(seeds: Tensor, stream: int | Tensor, rows: int, width: int) -> Tensor:
     quads = torch.arange(-(-width // 4), device=seeds.device)
     lines = torch.arange(rows, device=seeds.device)[:, None]
-    counter = [quads, lines, seeds.new_full((), stream & _LOW_32), seeds.new_zeros(())]
+    zero = seeds.new_zeros(())
+    counter = [quads, lines, (zero + stream) & _LOW_32, zero]
     u = [((word >> 9).float() + 0.5) * 2**-23 for word in philox(counter, seeds[:, None, None])]
     draws = []
     for size, turn in (u[:2], u[2:]):
@@ -86,14 +87,14 @@ def normal(seeds: Tensor, stream: int, rows: int, width: int, backend: str) -> T
 
 def _normal(seeds: Tensor, stream: int, rows: int, width: int, backend: str) -> Tensor:
     if backend == "triton":
-        from imr_fast.kernels.triton import damping
+        from imr_fast.kernels.damping import kernel
 
-        return damping.normal(seeds, stream, rows, width)
+        return kernel.normal(seeds, stream, rows, width)
     if backend == "native" and seeds.device.type == "cpu":
         out = torch.empty(len(seeds), rows, width, dtype=torch.float32, device="cpu")
         native.cpu_build()[1].fill_normal(out, seeds, out.shape, stream, torch.get_num_threads())
         return out
-    return _plain_normal(seeds, stream, rows, width)
+    return plain_normal(seeds, stream, rows, width)
 
 
 _normal_operator = torch.library.custom_op("imr_fast::normal", _normal, mutates_args=())

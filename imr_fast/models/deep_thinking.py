@@ -11,6 +11,7 @@ from imr_fast.errors import check_count
 from imr_fast.kernels import backends, dt
 from imr_fast.kernels.loop import Loop
 from imr_fast.kernels.noise import Noise
+from imr_fast.kernels.plan import backend_of
 from imr_fast.models.base import MAX_WIDTH, Model
 
 
@@ -40,10 +41,10 @@ class DeepThinking(Model):
     def bind(self, x: Tensor, noise: Noise, backend: str) -> Dynamics:
         self.check_tensor("x", x, ("batch", 3, "height", "width"))
         x = x.to(self.dtype).contiguous(memory_format=torch.channels_last)
-        backend = backends.choose("dt", backend, x, (self.config.width, *x.shape[2:]))
+        plan = backends.choose("dt", backend, x, (self.config.width,))
         if noise.scale:
             noise.seeds(x)  # drawn here, never within a recomputation
-        return _Dynamics(self, x, noise, backend)
+        return _Dynamics(self, x, noise, plan)
 
     def predict(self, logits: Tensor, x: Tensor) -> Tensor:
         """(batch, H, W): 1 on the path. Walls never are."""
@@ -58,12 +59,12 @@ class DeepThinking(Model):
 class _Dynamics(Dynamics):
     modules = None
 
-    def __init__(self, model: DeepThinking, x: Tensor, noise: Noise, backend: str) -> None:
-        self.backend, self._model, self._x = backend, model, x
+    def __init__(self, model: DeepThinking, x: Tensor, noise: Noise, plan: str) -> None:
+        self.backend, self._plan, self._model, self._x = backend_of(plan), plan, model, x
         weights = [
             conv.get_parameter("weight") for conv in (model.recall, *model.residual, *model.head)
         ]
-        self._kernels = dt.build(backend, weights, x, noise)
+        self._looping, self._kernels = dt.build(plan, weights, x, noise)
 
     def start(self, state: Tensor | None) -> Tensor:
         x, model = self._x, self._model
@@ -86,4 +87,4 @@ class _Dynamics(Dynamics):
         return state.permute(0, 2, 3, 1)
 
     def loop(self, state: Tensor) -> Loop:
-        return self._kernels.loop(state)
+        return self._looping.loop(state)

@@ -12,9 +12,11 @@ from imr_fast.engine.reasoner import Dynamics
 from imr_fast.engine.rollout import can_read
 from imr_fast.errors import InputError
 from imr_fast.kernels import backends, eqr
-from imr_fast.kernels.eqr.reference import Network, Pair, rotation_table
+from imr_fast.kernels.attention.reference import rotation_table
+from imr_fast.kernels.eqr.reference import Network, Pair
 from imr_fast.kernels.loop import Loop
 from imr_fast.kernels.noise import Noise, normal, truncate
+from imr_fast.kernels.plan import backend_of
 from imr_fast.models.base import Model
 from imr_fast.models.eqr_config import PRESETS, EqRConfig
 
@@ -113,16 +115,7 @@ class EqR(Model):
             config.eps,
             noise,
         )
-        inner = (weights[1].shape[1], weights[3].shape[1])
-        sizes = (
-            injected.shape[1],
-            config.width,
-            config.layers,
-            heads,
-            *inner,
-            rotation is not None,
-        )
-        return _Dynamics(self, network, backends.choose("eqr", backend, injected, sizes))
+        return _Dynamics(self, network, backends.choose("eqr", backend, injected, network.sizes))
 
     def predict(self, logits: Tensor, x: Tensor) -> Tensor:
         return logits.argmax(-1)
@@ -132,10 +125,10 @@ class _Dynamics(Dynamics):
     observe_has_weights = False
     modules = None
 
-    def __init__(self, model: EqR, network: Network, backend: str) -> None:
-        self.backend, self.substeps = backend, network.low_updates + 1
+    def __init__(self, model: EqR, network: Network, plan: str) -> None:
+        self.backend, self._plan, self.substeps = backend_of(plan), plan, network.low_updates + 1
         self._model, self._network = model, network
-        self._kernels = eqr.build(backend, network)
+        self._kernels = eqr.build(plan, network)
 
     def start(self, state: Pair | None) -> Pair:
         like = self._network.injected
@@ -171,4 +164,4 @@ class _Dynamics(Dynamics):
         return state[0][:, self._model.config.prefix :]
 
     def loop(self, state: Pair) -> Loop:
-        return eqr.loop(self.backend, self._network, state)
+        return eqr.loop(self._plan, self._network, state)

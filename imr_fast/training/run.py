@@ -15,6 +15,7 @@ from imr_fast.data.dataset import DataSet
 from imr_fast.errors import DivergedError, InputError
 from imr_fast.evaluation.report import Report
 from imr_fast.evaluation.run import run_evaluation
+from imr_fast.kernels.plan import backend_of
 from imr_fast.models.base import Model, check_device
 from imr_fast.signals import Interrupted, StopRequest
 from imr_fast.training import folder as folders
@@ -83,7 +84,8 @@ def _run(given: dict[str, Any], listen: Listener) -> Run:
     folder = distributed.on_first(lambda: folders.prepare(settings, trainer.step))
     puzzles = len(train.parts[0].bounds) - 1
     sizes = f"{puzzles:,} puzzles of {train.name}, {len(validation):,} for validation"
-    kernels = f"{trainer.settings.backend} backend, {trainer.model.dtype}, noise {settings.noise}"
+    backend = backend_of(trainer.settings.backend)
+    kernels = f"{backend} backend, {trainer.model.dtype}, noise {settings.noise}"
     listen("training", trainer.step, settings.steps, {"note": f"{folder}: {sizes}; {kernels}"})
     try:
         _train(trainer, validation, folder, listen)

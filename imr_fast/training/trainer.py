@@ -18,6 +18,7 @@ from imr_fast.evaluation.options import Options
 from imr_fast.evaluation.schedule import try_out
 from imr_fast.kernels.backends import warn_once
 from imr_fast.kernels.noise import Noise
+from imr_fast.kernels.plan import backend_of
 from imr_fast.models.deep_thinking import DeepThinking
 from imr_fast.models.eqr import EqR
 from imr_fast.training.methods import FIGURES, METHODS, Update
@@ -86,14 +87,17 @@ class Trainer:
         try_out(self.model, data, data.parts[0], Options(backend="reference"))
 
     def _pick_backend(self, stored: Stored | None) -> str:
-        """One choice for all processes, which a resumed run keeps while it can."""
+        """One plan for all processes, which a resumed run keeps while it can."""
         x = self.slots.x[self.slots.micro_batches()[0]]
-        if stored is not None and self.settings.backend == "auto":
+        if stored is not None:
+            run = stored[1]["run"]
+            earlier = run.get("kernels", run["backend"])  # release 1 stored only the backend
             try:
-                return self.model.bind(x, Noise(0.0), stored[1]["run"]["backend"]).backend
+                if self.settings.backend in ("auto", run["backend"]):
+                    return self.model.bind(x, Noise(0.0), earlier)._plan
             except BackendError as error:
-                warn_once(f"the resumed run changes its backend, since {error}")
-        return self.model.bind(x, Noise(0.0), self.settings.backend).backend
+                warn_once(f"the resumed run changes its kernels, since {error}")
+        return self.model.bind(x, Noise(0.0), self.settings.backend)._plan
 
     def accumulate(self, stop: bool = False) -> dict[str, float]:
         """Leave the whole batch's gradient on the weights. `stop` is voted on by all processes."""
@@ -139,7 +143,8 @@ class Trainer:
             "validated_at": self.validated_at,
             "best": self.best,
             "data_sha256": self._digest,
-            "backend": self.settings.backend,
+            "backend": backend_of(self.settings.backend),
+            "kernels": self.settings.backend,
             "settings": stored_form(self._asked),
         }
         distributed.on_first(lambda: own.write(path, self.model, sections, {"run": run}))

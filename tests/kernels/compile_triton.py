@@ -1,6 +1,6 @@
 """Compiles what real launches would, for a GPU that is not there. Prints a JSON line a kernel.
 
-python compile_triton.py CAPABILITY SHARED_MEMORY DTYPE:BATCH ...
+python -m tests.kernels.compile_triton CAPABILITY DTYPE SIZE [OPERATION[=VARIANT] ...]
 """
 
 import json
@@ -14,13 +14,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-import imr_fast
-from imr_fast.kernels import backends
-from imr_fast.kernels.noise import Noise
-from imr_fast.kernels.triton import launch, running_sum, tiles
+from imr_fast.doctor import PAPER_SIZES
+from imr_fast.kernels import backends, cards
+from imr_fast.kernels.check.scratch import Scratch
+from imr_fast.kernels.triton import launch
+from imr_fast.kernels.variants import Case
+from tests.kernels.catalogue import choice_for
 
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
-CAPABILITY, SHARED_MEMORY = map(int, sys.argv[1:3])
+CAPABILITY, DTYPE, SIZE, *WANTED = sys.argv[1:]
 seen = set()
 
 
@@ -32,23 +34,26 @@ class Driver:
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", CAPABILITY, 32)
+        return GPUTarget("cuda", int(CAPABILITY), 32)
 
 
-def compile_only(kernel, programs, *arguments, **constants):
+def compile_only(kernel, programs, arguments, constants):
     compiled = kernel.warmup(*arguments, grid=(programs,), **constants)
-    if compiled.hash in seen:
+    if (label, compiled.hash) in seen:
         return
-    seen.add(compiled.hash)
+    seen.add((label, compiled.hash))
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output([TOOLS / "cuobjdump", "-res-usage", file.name], text=True)
+        command = [TOOLS / "nvdisasm", "-c", "-ndf", file.name]
+        code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    tiles = constants.get("T")
     facts = {
+        "variant": label,
         "kernel": kernel.__name__,
-        "case": case,
-        "products": "PRECISION" in constants,
-        "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async", compiled.asm["ptx"])),
-        "pipelined": "cp.async" in compiled.asm["ptx"],
+        "lines": tiles and tiles.lines.value,  # only kernels with a product have tiles
+        "tma": tiles and tiles.tma.value,
+        "instructions": sorted(set(re.findall(r"\b(HGMMA|HMMA|LDGSTS|UTMALDG)\b", code))),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": compiled.metadata.shared,
@@ -57,24 +62,20 @@ def compile_only(kernel, programs, *arguments, **constants):
 
 
 triton.runtime.driver.set_active(Driver())
-launch.launch = compile_only
-backends.obstacle = lambda *_: None
+launch.start = compile_only
+card, dtype = cards.Card("absent", int(CAPABILITY)), getattr(torch, DTYPE)
+models = [*PAPER_SIZES.values(), ("eqr", (916, 512, 1, 8, 512, 1536, 1))]
 
-for case in sys.argv[3:]:
-    name, batch = case.split(":")
-    dtype = getattr(torch, name)
-    # 16 examples stand for a large batch: the same sizes count as aligned.
-    examples = 1 if batch == "1" else 16
-    tiles.tier = lambda like, lines, scale=int(batch) // examples: tiles.tier_on_gpu(
-        like.dtype, lines * scale, SHARED_MEMORY
-    )
-    running_sum.add_into(torch.zeros(16), torch.zeros(16, dtype=dtype))
-    for preset, cells in (("sudoku", 81), ("maze", 900)):
-        model = imr_fast.EqR(preset, low_updates=2, layers=2 if preset == "sudoku" else 1)
-        x = torch.ones(examples, cells, dtype=torch.long)
-        for noise in (0.0, 0.01) if dtype == torch.bfloat16 and examples > 1 else (0.01,):
-            dynamics = model.compute_in(dtype).bind(x, Noise(noise), "triton")
-            state = dynamics.start(None)
-            dynamics.loop(state).advance(1)
-        torch.nn.functional.linear = lambda h, w: h[..., :1] * w[:, 0]  # only the shape matters
-        dynamics.substep(state, 0)[1].sum().backward()
+done = set()
+for family, numbers in models:
+    record, operations = backends.FAMILIES[family]
+    sizes = record(*numbers)
+    for operation in operations(sizes, False) + operations(sizes, True):
+        case = Case(operation, sizes, SIZE, dtype, torch.device("cpu"), card)
+        for variant in operation.variants:
+            label = f"{operation.name}={variant.name}"
+            wanted = not WANTED or {operation.name, label} & set(WANTED)
+            if wanted and label not in done and variant.backend == "triton" and variant.takes(case):
+                done.add(label)
+                with torch.no_grad():
+                    operation.trial(choice_for(case, variant.name), Scratch(case, dtype)).results()

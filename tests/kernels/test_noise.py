@@ -39,3 +39,13 @@ def test_noise_is_standard_and_independent_across_examples_updates_and_steps(bac
     assert draws.mean(1).abs().max() < limit and (draws.var(1) - 1).abs().max() < limit * 2**0.5
     assert (draws**4).mean() == pytest.approx(3, abs=0.15)
     assert (torch.corrcoef(draws) - torch.eye(len(draws))).abs().max() < limit
+
+
+@pytest.mark.kernel
+def test_the_fast_noise_makes_the_same_draws():
+    pytest.importorskip("triton")
+    seeds, zeros = torch.arange(3, device=DEVICE) << 40, torch.zeros(3, 70, 150, device=DEVICE)
+    fast = torch.ops.imr_fast.damp(zeros, zeros, seeds, 9, 0.5, 1.0, True)
+    # A GPU's logarithm is off by up to 2**-22 near 1, and so a radius near 0 by the root of that.
+    limit = 2**-10 if DEVICE == "cuda" else 1e-5
+    assert (fast - normal(seeds, 9, 70, 150, "reference")).abs().max() < limit

@@ -1,4 +1,4 @@
-"""The Triton kernels' values, at sizes that do not divide their tiles."""
+"""Whole models on the Triton kernels."""
 
 import copy
 
@@ -6,58 +6,84 @@ import pytest
 import torch
 
 import imr_fast
-from imr_fast.kernels.eqr import fused
-from imr_fast.kernels.eqr.reference import rotation_table
+from imr_fast.kernels import plan
+from imr_fast.kernels.attention.reference import rotation_table
+from imr_fast.kernels.attention_gradient import fused
 from imr_fast.kernels.noise import Noise
-from imr_fast.kernels.trials import Workload, make_trial
-from tests.helpers import DEVICE, assert_same, batch_for, error, gradients, small_eqr
+from imr_fast.kernels.swiglu.packing import pack
+from imr_fast.kernels.variants import Tiles
+from tests.helpers import DEVICE, assert_same, batch_for, error, gradients, lively_dt, small_eqr
+from tests.kernels.catalogue import force
 
 pytest.importorskip("triton")
-from imr_fast.kernels.triton import launch, running_sum, tiles
+from imr_fast.kernels.triton import launch, running_sum
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("interpreter")]
 
-SIZES = {  # positions, width, layers, heads, the two inner sizes, RoPE
-    "mixer": (13, 44, 2, 0, 19, 70, 0),
-    "wide mixer": (37, 150, 1, 0, 40, 130, 0),
-    "long mixer": (131, 12, 1, 0, 40, 24, 0),
-    "attention, head size 16": (70, 32, 1, 2, 32, 40, 1),
-    "attention, head size 22": (67, 44, 1, 2, 44, 40, 1),
-    "wide attention": (9, 138, 1, 2, 138, 24, 0),
-}
+
+def against_float64(model, x, dtype, **options):
+    """Our errors and plain PyTorch's, in the state, the logits and each gradient."""
+
+    def results(backend, dtype):
+        out = model.compute_in(dtype)(x, backend=backend, **options)
+        return [*out.state, out.mean_logits, *gradients(model, out).values()]
+
+    with torch.no_grad():  # so that all precisions have the same weights
+        for weight in model.parameters():
+            weight.copy_(weight.to(dtype))
+    ours, plain, truth = (
+        results(*way)
+        for way in (("triton", dtype), ("reference", dtype), ("reference", torch.float64))
+    )
+    return [(error(a, true), error(b, true)) for a, b, true in zip(ours, plain, truth, strict=True)]
 
 
-def check_one_update(sizes, dtype, gradient, batch=2):
-    workload = Workload("eqr", sizes, batch, dtype, torch.device(DEVICE), gradient)
-    with torch.no_grad():
-        truth = make_trial(workload, "reference", torch.float64).results(gradient)
-        found, plain = (
-            make_trial(workload, b, dtype).results(gradient) for b in ("triton", "reference")
-        )
-    for ours, theirs, true in zip(found, plain, truth, strict=True):
-        assert error(ours, true) <= (3e-6 if dtype == torch.float32 else 2 * error(theirs, true))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", SIZES)
-def test_forward_and_backward(name, dtype, nan_in_fresh_buffers):
-    check_one_update(SIZES[name], dtype, gradient=True)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"mixing": "mixer", "layers": 2, "width": 44},
+        {"mixing": "mixer", "width": 136},
+        {"mixing": "attention", "layers": 2, "width": 44},
+        {"mixing": "attention", "width": 144, "heads": 3},
+    ],
+    ids=str,
+)
+def test_the_first_choices_in_16_bits(sizes, dtype, nan_in_fresh_buffers):
+    model = small_eqr(**sizes).to(DEVICE)
+    x, options = batch_for(model).to(DEVICE), {"noise": 0.25, "seeds": torch.arange(3)}
+    for ours, plain in against_float64(model, x, dtype, depth=2, grad_steps=1, **options):
+        assert ours <= 2 * plain + 1e-7
 
 
 @pytest.mark.parametrize(
-    ("tier", "dtype"), [("fp32", torch.float32), ("few", torch.bfloat16), ("tight", torch.bfloat16)]
+    ("mixing", "choices"),
+    [
+        ("mixer", {"mixing": "split", "swiglu": "reference"}),
+        ("mixer", {"mixing": "reference", "swiglu": "split"}),
+        ("attention", {"attention": "online", "between": "reference"}),
+        ("attention", {"attention": "reference", "between": "split"}),
+    ],
 )
-@pytest.mark.parametrize("sizes", [(5, 134, 1, 0, 9, 20, 0), (35, 28, 1, 2, 28, 20, 1)])
-def test_every_tiling(sizes, tier, dtype, monkeypatch):
-    monkeypatch.setattr(tiles, "tier", lambda *_: tier)
-    check_one_update(sizes, dtype, gradient=tier == "fp32", batch=1)
+def test_any_operation_can_fall_back_alone(mixing, choices, monkeypatch):
+    model = small_eqr(mixing, layers=2).to(DEVICE)
+    x = batch_for(model, 2).to(DEVICE)
+    options = {"depth": 4, "burn_in": 1, "noise": 0.1, "seeds": torch.arange(2)}
+    force(monkeypatch, "triton", **choices)
+    ours, plain = (model(x, backend=name, **options) for name in ("triton", "reference"))
+    assert error(ours.mean_logits, plain.mean_logits) < 5e-4
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [(97, 512, 2, 0, 512, 1536, 0), (916, 128, 1, 8, 128, 512, 1)])
-@pytest.mark.parametrize("batch", [1, 100])
-def test_the_papers_sizes(sizes, batch):
-    check_one_update(sizes, torch.bfloat16, gradient=batch == 1, batch=batch)
+def test_deep_thinking_is_scored_as_the_reference_scores_it():
+    model = lively_dt(4).to(DEVICE)
+    data = batch_for(model, 5), torch.zeros(5, 7, 10, dtype=torch.long)
+    data[1][:2] = model.predict(model(data[0].to(DEVICE), depth=7).mean_logits.cpu(), data[0])[:2]
+    ours, plain = (
+        imr_fast.run_evaluation(model, data, depth=7, window=2, backend=name)
+        for name in ("triton", "reference")
+    )
+    assert ours["backend"] == "triton" and ours["accuracy"]["mean"][-1] >= 0.4
+    assert all(ours[key] == plain[key] for key in ("accuracy", "stability", "median_settled_at"))
 
 
 @pytest.mark.parametrize("mixing", ["mixer", "attention"])
@@ -94,45 +120,55 @@ def test_the_running_sum_of_logits():
 
 
 def launches_of_steps(model, steps, monkeypatch):
-    """Every launch, and every torch operator, of a loop's steps after its first."""
+    """Every launch, ours or cuBLAS's, of a loop's steps after its first."""
     x, calls = torch.ones(1, model.config.cells or 900, dtype=torch.long), []
+
+    def plain(arguments):
+        leaves = [getattr(a, "base", a) for a in torch.utils._pytree.tree_leaves(arguments)]
+        return [a.data_ptr() if isinstance(a, torch.Tensor) else a for a in leaves]
 
     class Operators(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, operator, _, arguments=(), options=None):
+            if operator in (torch.ops.aten.addmm_.default, torch.ops.aten.mm.out):
+                calls.append((operator, plain((arguments, options))))
+                return options.get("out", arguments[0])
             assert operator.is_view, f"{operator} is a launch, an allocation or a host read"
             return operator(*arguments, **(options or {}))
 
-    def record(kernel, programs, *arguments, **constants):
-        plain = [a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments]
-        calls.append((kernel, programs, plain, constants))
+    def record(kernel, programs, arguments, constants):
+        calls.append((kernel, programs, plain(arguments), constants))
 
-    monkeypatch.setattr(launch, "launch", record)
+    monkeypatch.setattr(launch, "start", record)
     monkeypatch.setattr("imr_fast.kernels.backends.obstacle", lambda *_: None)
     with torch.no_grad():
         dynamics = model.bind(x, Noise(0.01), "triton")
         loop = dynamics.loop(dynamics.start(None))
-        loop.advance(1)
-        calls.clear()
         with Operators():
-            loop.advance(steps)
+            loop.advance(1, average=False)
+            calls.clear()
+            loop.advance(steps, average=False)
     return calls
 
 
 @pytest.mark.parametrize(
-    ("preset", "sizes", "each"),
+    ("preset", "sizes", "dtype", "most"),
     [
-        ("sudoku", {}, 3),
-        ("maze", {}, 4),
-        ("maze", {"width": 512}, 4),
-        ("sudoku", {"cells": 900}, 3),
+        ("sudoku", {}, torch.bfloat16, 4),
+        ("sudoku", {}, torch.float32, 5),
+        ("sudoku", {"width": 128}, torch.float16, 2),
+        ("sudoku", {"cells": 900}, torch.bfloat16, 5),
+        ("maze", {}, torch.bfloat16, 2),
+        ("maze", {}, torch.float32, 4),
+        ("maze", {"width": 512}, torch.bfloat16, 7),
     ],
 )
-def test_launches_are_few_and_the_same_at_every_step(preset, sizes, each, monkeypatch):
+def test_launches_are_few_and_the_same_at_every_step(preset, sizes, dtype, most, monkeypatch):
     """So replaying one step's graph is the same as running the next, whose noise is fresh."""
-    model = imr_fast.EqR(preset, **sizes)
+    model = imr_fast.EqR(preset, **sizes).compute_in(dtype)
     calls = launches_of_steps(model, 2, monkeypatch)
-    step = each * model.config.layers * (model.config.low_updates + 1)
-    assert len(calls) == 2 * step and calls[:step] == calls[step:]
+    step = len(calls) // 2
+    assert 0 < step <= most * model.config.layers * (model.config.low_updates + 1)
+    assert calls[:step] == calls[step:]
 
 
 def test_tf32_only_on_request():
@@ -149,7 +185,18 @@ def test_opcheck():
         return torch.randn(shape, device=DEVICE, requires_grad=True)
 
     qkv, seeds = tensor(2, 5, 48), torch.arange(2, device=DEVICE)
-    out, log_sums = (part.detach() for part in fused.attend(qkv, 1, 0.25))
+    tiles = list(Tiles(lines=32, units=16, step=32, warps=4, stages=2))
+    out, log_sums = (part.detach() for part in fused.attend(qkv, 1, 0.25, tiles))
+    x = tensor(2, 5, 20).half()
+    packed = [
+        weight.detach().requires_grad_() for weight in pack(tensor(16, 20), tensor(20, 8), 32)
+    ]
+    cast = [weight.detach().half() for weight in packed]
+    normed = torch.ops.imr_fast.swiglu(x.detach(), *cast, *cast, False, 1e-5, tiles)
+    chosen = (
+        small_eqr().to(DEVICE).bind(torch.ones(2, 11, device=DEVICE).long(), Noise(0), "triton")
+    )
+    assert plan.backend_of(chosen._plan) == "triton"
     weights = [weight.detach() for weight in small_eqr().to(DEVICE).layers.parameters()]
     states = torch.randn(3, 2, 13, 20, device=DEVICE).unbind()
     cases = {
@@ -158,24 +205,30 @@ def test_opcheck():
         "add_norm": (tensor(2, 7), tensor(7, 2).T, 7, 1e-5),
         "add_norm_backward": (out, out, out, 16, 1e-5),
         "rope": (qkv, rotation_table(5, 16, 100.0, qkv), False),
-        "attend": (qkv, 1, 0.25),
-        "attend_backward": (qkv.detach(), out, log_sums, out, 1, 0.25),
-        "damp": (qkv, tensor(2, 5, 48), seeds, 3, 0.95, 0.1),
+        "attend": (qkv, 1, 0.25, tiles),
+        "attend_backward": (qkv.detach(), out, log_sums, out, 0.25, tiles),
+        "swiglu": (x.detach().requires_grad_(), *packed, *cast, False, 1e-5, tiles),
+        "swiglu_backward": (x.detach(), *normed, *cast, normed[0], False, tiles),
+        "damp": (qkv, tensor(2, 5, 48), seeds, 3, 0.95, 0.1, True),
         "normal": (seeds, 3, 5, 6, "triton"),
-        "eqr_advance": (*states, weights, None, seeds, 0, 1, 0.95, 1e-5, 0.1, 2, 1, "triton"),
+        "eqr_advance": (*states, weights, None, seeds, 0, 1, 0.95, 1e-5, 0.1, 2, 1, chosen._plan),
     }
     for name, arguments in cases.items():
         results = torch.library.opcheck(getattr(torch.ops.imr_fast, name), arguments)
         assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("mixing", ["mixer", "attention"])
-def test_fullgraph_compile(mixing):
+@pytest.mark.parametrize(
+    ("mixing", "dtype"), [("mixer", torch.float16), ("attention", torch.float32)]
+)
+def test_fullgraph_compile(mixing, dtype):
     torch.compiler.reset()
-    model = small_eqr(mixing, low_updates=1).to(DEVICE).train()
+    model = small_eqr(mixing, low_updates=1).compute_in(dtype).to(DEVICE).train()
     x, twin = batch_for(model, 2).to(DEVICE), copy.deepcopy(model)
     options = {"depth": 2, "grad_steps": 1, "backend": "triton", "seeds": torch.arange(2)}
     compiled = torch.compile(
         model, fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager"
     )
-    assert_same(gradients(model, compiled(x, **options)), gradients(twin, twin(x, **options)), 1e-4)
+    eager = gradients(twin, twin(x, **options))
+    tolerance = 1e-4 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
+    assert_same(gradients(model, compiled(x, **options)), eager, tolerance)

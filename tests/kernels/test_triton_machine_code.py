@@ -1,38 +1,48 @@
-"""Every Triton kernel, compiled at the paper's shapes for cards that need not be here."""
+"""Every Triton variant, compiled at the paper's shapes for cards that need not be here."""
 
 import json
 import os
-from pathlib import Path
 
 import pytest
 
 from tests.helpers import ROOT, python
+from tests.kernels.catalogue import OPERATIONS
 
 SHARED_KB = {80: 163, 89: 99, 90: 227, 120: 99}
-KERNELS = {
-    *("narrow_swiglu", "gate_up", "project_norm", "project_qkv", "_attend"),
-    *("_query_gradients", "_key_gradients", "_rope", "_gate", "_add_norm", "_damp", "_add_into"),
-}
+# These alone have rows for a size of batch.
+SIZED = [
+    name
+    for name, operation in OPERATIONS.items()
+    if any(row.size for rows in operation.tables.values() for row in rows)
+]
+LOOPS = ["mixing", "swiglu", "attention", "between"]
 
 
 @pytest.mark.parametrize(
-    ("capability", "case"),
+    ("capability", "dtype", "size", "operations"),
     [
-        *((capability, "bfloat16:768") for capability in SHARED_KB),
-        (90, "bfloat16:1"),
-        (80, "float16:768"),
-        (89, "float32:768"),
+        (90, "bfloat16", "many", list(OPERATIONS)),
+        (90, "float16", "few", [*SIZED, "attention", "dt_loop"]),
+        (80, "float16", "many", list(OPERATIONS)),
+        (89, "bfloat16", "few", LOOPS),
+        (89, "float32", "many", [*LOOPS, "attention_gradient"]),
+        (120, "bfloat16", "many", list(OPERATIONS)),
     ],
 )
-def test_machine_code(capability, case):
+def test_machine_code(capability, dtype, size, operations):
     pytest.importorskip("triton")
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(ROOT)}
-    script, limit = Path(__file__).with_name("compile_triton.py"), 1024 * SHARED_KB[capability]
-    compiled = list(
-        map(json.loads, python(script, capability, limit, case, env=environment).splitlines())
-    )
-    assert {facts["kernel"] for facts in compiled} == KERNELS
+    arguments = "-m", "tests.kernels.compile_triton", capability, dtype, size, *operations
+    compiled = list(map(json.loads, python(*arguments, env=environment).splitlines()))
+    if dtype != "float32":
+        variants = [(name, v) for name in operations for v in OPERATIONS[name].variants]
+        wanted = {f"{name}={v.name}" for name, v in variants if v.backend == "triton"}
+        assert {facts["variant"] for facts in compiled} == wanted
     for facts in compiled:
-        assert facts["spilled"] == 0 and facts["shared"] <= limit, facts
-        if facts["products"]:
-            assert facts["tensor_cores"] == ("16" in case) and facts["pipelined"], facts
+        assert facts["spilled"] == 0 and facts["shared"] <= 1024 * SHARED_KB[capability], facts
+        if facts["lines"]:
+            found = set(facts["instructions"])
+            assert bool(found & {"HMMA", "HGMMA"}) == (dtype != "float32"), facts
+            if capability == 90 and facts["lines"] >= 64:
+                assert "HGMMA" in found and "HMMA" not in found, facts
+            assert found & {"LDGSTS", "UTMALDG"} or facts["kernel"] == "_project", facts

@@ -26,12 +26,6 @@ def test_on_cpu(name, backend):
     check(name, backend, "cpu")
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the GPU instead")
-def test_in_tritons_interpreter():
-    pytest.importorskip("triton")
-    check("maze-narrow", "triton", "cpu")
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["triton", "auto"])
 @pytest.mark.parametrize("name", CASES)

@@ -160,7 +160,7 @@ def test_sigkill_at_random_moments():
 
 def test_a_run_keeps_its_choice_of_backend(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setitem(backends.CANDIDATES, ("eqr", "cpu"), [])
+        patch.setitem(backends.ON_CPU, "eqr", [])
         imr_fast.run_training(FULL, out="run")
     imr_fast.run_training(resume=True, out="run", steps=8)
     imr_fast.run_training(FULL, out="whole", steps=8, backend="reference")

@@ -1,4 +1,4 @@
-"""Deep Thinking on a GPU: the tensor-core kernels of csrc/cuda, and cuDNN's fused calls."""
+"""Deep Thinking on a GPU: the tensor-core kernels of csrc/cuda, for sm_80 and newer."""
 
 import functools
 from collections.abc import Iterator
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from imr_fast.kernels import native
 from imr_fast.kernels.dt.native import NativeKernels, Readout
-from imr_fast.kernels.dt.reference import Kernels
 
 
 @contextmanager
@@ -47,20 +46,3 @@ class CudaKernels(NativeKernels):
             native.cuda_build().run_dt(
                 state.shape[:3], filters, state, recall, self._scratch, readout, steps, place
             )
-
-
-class CudnnKernels(Kernels):
-    """Without gradient, cuDNN adds the residual and applies the ReLU within the convolution."""
-
-    @functools.cached_property
-    def _filters(self) -> list[Tensor]:
-        layout = torch.channels_last
-        return [w.detach().to(self.x.dtype).contiguous(memory_format=layout) for w in self.weights]
-
-    def conv(self, index: int, h: Tensor, add: Tensor | None = None, relu: bool = True) -> Tensor:
-        if torch.is_grad_enabled() or not relu:
-            return super().conv(index, h, add, relu)
-        geometry = ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation, groups
-        if add is None:
-            return torch.cudnn_convolution_relu(h, self._filters[index], None, *geometry)
-        return torch.cudnn_convolution_add_relu(h, self._filters[index], add, 1.0, None, *geometry)

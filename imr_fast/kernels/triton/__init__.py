@@ -1,1 +1,1 @@
-"""The Triton kernels. Importing any module here imports Triton."""
+"""What the Triton kernels of several operations share. Each module here imports Triton."""

@@ -8,13 +8,13 @@ from torch import Tensor
 from imr_fast.kernels.triton import launch
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _gate(
     out: tl.tensor, gate_up: tl.tensor, grad: tl.tensor, count: tl.tensor, INNER: tl.constexpr
 ) -> None:
     """silu(gate) * up; or given `grad`, the gradients of gate and up."""
     unit = tl.program_id(0).to(tl.int64) * 1024 + tl.arange(0, 1024)
-    at, mask = unit // INNER * INNER + unit, unit < count
+    at, mask = unit // INNER * INNER + unit, unit < count.to(tl.int64) * INNER
     gate = tl.load(gate_up + at, mask, 0.0).to(tl.float32)
     up = tl.load(gate_up + at + INNER, mask, 0.0).to(tl.float32)
     opening = 1.0 / (1.0 + tl.exp2(gate * -1.4426950408889634))
@@ -27,20 +27,22 @@ def _gate(
 
 
 def _run_gate(out: Tensor, gate_up: Tensor, grad: Tensor | None) -> Tensor:
-    count, inner = gate_up.numel() // 2, gate_up.shape[-1] // 2
-    launch.launch(_gate, triton.cdiv(count, 1024), out, gate_up, grad, count, INNER=inner)
+    count, inner = gate_up.shape[:-1].numel(), gate_up.shape[-1] // 2
+    launch.launch(_gate, triton.cdiv(count * inner, 1024), out, gate_up, grad, count, INNER=inner)
     return out
 
 
-def gate(gate_up: Tensor) -> Tensor:
-    return _run_gate(gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2), gate_up, None)
+def gate(gate_up: Tensor, out: Tensor | None = None) -> Tensor:
+    if out is None:
+        out = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
+    return _run_gate(out, gate_up, None)
 
 
 def gate_backward(gate_up: Tensor, grad: Tensor) -> Tensor:
     return _run_gate(torch.empty_like(gate_up), gate_up, grad)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _add_norm(
     out: tl.tensor,
     x: tl.tensor,

@@ -1,0 +1,1 @@
+"""The check at first use: each variant's values against the reference, and then its time."""

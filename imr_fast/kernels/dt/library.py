@@ -1,0 +1,78 @@
+"""Deep Thinking on the library's convolutions, with our running sum and scoring after them."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from imr_fast.kernels import graphs
+from imr_fast.kernels.dt.reference import Kernels
+from imr_fast.kernels.loop import Loop
+from imr_fast.kernels.variants import Lazy
+
+
+class CudnnKernels(Kernels):
+    """Without gradient, cuDNN adds the residual and applies the ReLU within the convolution."""
+
+    @functools.cached_property
+    def _filters(self) -> list[Tensor]:
+        layout = torch.channels_last
+        return [w.detach().to(self.x.dtype).contiguous(memory_format=layout) for w in self.weights]
+
+    def conv(self, index: int, h: Tensor, add: Tensor | None = None, relu: bool = True) -> Tensor:
+        if torch.is_grad_enabled() or not relu:
+            return super().conv(index, h, add, relu)
+        geometry = ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation, groups
+        if add is None:
+            return torch.cudnn_convolution_relu(h, self._filters[index], None, *geometry)
+        return torch.cudnn_convolution_add_relu(h, self._filters[index], add, 1.0, None, *geometry)
+
+
+class ScoredKernels(Kernels):
+    def loop(self, state: Tensor) -> Loop:
+        # Noise depends on the depth, which a replayed graph does not know.
+        return super().loop(state) if self.noise.scale else _ScoredLoop(self, state)
+
+
+class ScoredCudnnKernels(ScoredKernels, CudnnKernels):
+    pass
+
+
+class _ScoredLoop(Loop):
+    def __init__(self, kernels: Kernels, state: Tensor) -> None:
+        self._kernels = kernels
+        self.state = state.detach().clone(memory_format=torch.channels_last)
+        self._taps = kernels.weights[7].detach().float().permute(0, 2, 3, 1).contiguous()
+        self._open = (kernels.x != 0).any(1).to(torch.uint8).contiguous()
+        self._target = torch.zeros_like(self._open)
+        self._flags = state.new_zeros(len(state), dtype=torch.int32)
+        self.resume(None, None)
+
+    def resume(self, total: Tensor | None, last: Tensor | None) -> None:
+        self.total, self.last = (t if t is None else t.float().contiguous() for t in (total, last))
+        self._graphs = {average: graphs.Replayed(self.state) for average in (False, True)}
+
+    def advance(self, steps: int, *, average: bool = True) -> None:
+        if average and steps and self.total is None:
+            batch, _, height, width = self.state.shape
+            self.total = self.state.new_zeros(batch, 2, height, width, dtype=torch.float32)
+            self.last = torch.zeros_like(self.total)
+        self._graphs[average].run(functools.partial(self._step, average), steps)
+
+    def score(self, steps: int, target: Tensor) -> Tensor:
+        self._target.copy_(target)
+        flags = self._flags.new_empty(steps, len(target))
+        for row in flags:
+            self.advance(1)
+            row.copy_(self._flags)
+        return flags
+
+    def _step(self, average: bool) -> None:
+        kernels = self._kernels
+        state = kernels.step(self.state, 0)
+        # A graph needs the state in one place. A large one is not worth the copy.
+        self.state = self.state.copy_(state) if graphs.pays(state) else state
+        if average:
+            hidden = kernels.conv(6, kernels.conv(5, state))
+            sums = self.total, self.last, self._open, self._target, self._flags.zero_()
+            Lazy("dt.readout:read_out")(hidden, self._taps, sums)

@@ -1,0 +1,82 @@
+"""EqR's steps without gradient, from the chosen variant of each operation."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from imr_fast.kernels.attention import ATTENTION
+from imr_fast.kernels.attention.buffers import Heads
+from imr_fast.kernels.attention.padding import padded_output, padded_qkv, padded_rotation
+from imr_fast.kernels.between import BETWEEN
+from imr_fast.kernels.between.reference import Weights
+from imr_fast.kernels.eqr.loops import InPlaceLoop
+from imr_fast.kernels.eqr.reference import Network, Pair
+from imr_fast.kernels.graphs import Replayed
+from imr_fast.kernels.plan import choice
+from imr_fast.kernels.swiglu import MIXING, SWIGLU
+from imr_fast.kernels.workspace import Ending, SubLayer, Workspace
+
+
+class FusedLoop(InPlaceLoop):
+    """Weights are packed and buffers allocated once. After that a step only launches."""
+
+    def __init__(self, plan: str, network: Network, state: Pair, depth: int = 0) -> None:
+        super().__init__(network, state, depth)
+        high, low = self.state
+        # Each update leaves the next one's input in the workspace.
+        work = Workspace(low + (high + network.injected), network.eps)
+        layers = [[weight.detach().to(high.dtype) for weight in layer] for layer in network.layers]
+        self._sublayers = (self._attention if network.heads else self._mixer)(plan, work, layers)
+        # A row of four for each internal update keeps every pointer aligned alike.
+        self._streams = torch.full(
+            (network.low_updates + 1, 4), self.first_stream(depth), device=high.device
+        )
+        self._no_total = high.new_empty(1, dtype=torch.float32)
+        self._graphs = {average: Replayed(high) for average in (False, True)}
+
+    def _mixer(self, plan: str, work: Workspace, layers: list[list[Tensor]]) -> list[SubLayer]:
+        sublayers = []
+        for mix_in, mix_out, gate_up, down in layers:
+            sublayers.append(choice(plan, MIXING).build(work, mix_in, mix_out, True))
+            sublayers.append(choice(plan, SWIGLU).build(work, gate_up, down, False))
+        return sublayers
+
+    def _attention(self, plan: str, work: Workspace, layers: list[list[Tensor]]) -> list[SubLayer]:
+        count, rotation = self.network.heads, padded_rotation(self.network.rotation)
+        heads, sublayers = Heads(work.x, count), []
+        attend = choice(plan, ATTENTION).build(heads)
+        for (_, output, gate_up, down), (next_qkv, *_) in zip(
+            layers, layers[1:] + layers[:1], strict=True
+        ):
+            next_qkv = padded_qkv(next_qkv, count, rotation is not None)
+            weights = Weights(padded_output(output, count), gate_up, down, next_qkv, rotation)
+            between = choice(plan, BETWEEN).build(work, heads, weights)
+            sublayers += [lambda _: attend(), between.run]
+        between.project()  # the last layer's is the first layer's qkv
+        return sublayers
+
+    def run(self, steps: int, total: Tensor | None) -> None:
+        self._graphs[total is not None].run(partial(self.step, total), steps)
+
+    def step(self, total: Tensor | None) -> None:
+        """One recurrent update. Nothing that it passes to a kernel changes with depth."""
+        net, (high, low) = self.network, self.state
+        last = net.low_updates
+        for j in range(last + 1):
+            ending = Ending(
+                h=high if j == last else low,
+                other=low if j == last else high,
+                injected=net.injected,
+                total=self._no_total if total is None else total,
+                seeds=self._streams if self.seeds is None else self.seeds,
+                stream=self._streams[j],
+                next_stream=self._streams[(j + 1) % (last + 1)],
+                damping=float(net.damping),
+                noise=float(net.noise.scale),
+                injects=float(j + 1 != last),  # for the update that follows
+                sums=float(j == last and total is not None),
+            )
+            for sublayer in self._sublayers[:-1]:
+                sublayer(None)
+            self._sublayers[-1](ending)
