@@ -66,7 +66,7 @@ def progress_bars() -> Iterator[Callable[[str, int, int, dict[str, Any]], None]]
         latest.update(figures)
         shown = {"task_loss": "loss {:.3f}", "validation_accuracy": "validation {:.1%}"}
         text = "  ".join(form.format(latest[key]) for key, form in shown.items() if key in latest)
-        bars.update(tasks[stage], completed=done, notes=text)
+        bars.update(tasks[stage], completed=done, total=total, notes=text)
         if not console.is_terminal and time.monotonic() >= next_line:
             left = bars.tasks[tasks[stage]].time_remaining
             wait = "" if left is None else f", {left:.0f} s left"

@@ -4,7 +4,6 @@ import dataclasses
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import torch
 import tyro
@@ -12,11 +11,13 @@ import tyro
 from imr_fast import console, distributed
 from imr_fast.checkpoints.loading import load
 from imr_fast.data.sources import load_data
+from imr_fast.defaults import Precision, fastest_dtype
 from imr_fast.evaluation.options import Options
+from imr_fast.evaluation.progress import stored_dtype
 from imr_fast.evaluation.run import run_evaluation
 from imr_fast.evaluation.tables import entries_of, remarks, tables
 from imr_fast.files import unused_folder
-from imr_fast.models.base import check_device
+from imr_fast.models.base import Model, check_device
 from imr_fast.signals import Interrupted
 
 
@@ -32,18 +33,29 @@ class _Flags(Options):
     """The report's folder; by default a new one under runs/."""
     device: str = "auto"
     """auto, cpu or cuda."""
-    precision: Literal["float32", "bfloat16", "float16", "float64"] = "float32"
-    """The dtype of the arithmetic. The fastest GPU kernels need a 16-bit one."""
+    precision: Precision = "auto"
+    """The dtype of the arithmetic. auto keeps that of an evaluation in --out; else it is float32
+    on a CPU, and on a GPU bfloat16 for EqR and float16 for Deep Thinking."""
     ema: bool = True
     """Use the averaged weights, where the checkpoint has them."""
+
+
+def _load(flags: _Flags, device: torch.device) -> Model:
+    """The model in its precision, which the first process chooses for all."""
+    dtype, out = None, flags.out
+    if flags.precision != "auto":
+        dtype = getattr(torch, flags.precision)
+    elif out and not flags.overwrite:
+        dtype = distributed.on_first(lambda: stored_dtype(out))
+    model = load(flags.model, device=device, dtype=dtype or torch.float32, ema=flags.ema)
+    return model.compute_in(dtype or distributed.on_first(lambda: fastest_dtype(model)))
 
 
 def evaluate(arguments: list[str]) -> None:
     flags = tyro.cli(_Flags, prog="imr-fast evaluate", args=arguments)
     options = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Options)}
     with distributed.joined(check_device(flags.device)) as device:
-        dtype = getattr(torch, flags.precision)
-        model = load(flags.model, device=device, dtype=dtype, ema=flags.ema)
+        model = _load(flags, device)
         data = load_data(flags.data, flags.split, flags.limit)
         out = flags.out or distributed.on_first(lambda: unused_folder("evaluation"))
         try:

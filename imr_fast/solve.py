@@ -1,11 +1,15 @@
 """imr-fast solve: answers to a user's own Sudoku puzzles and mazes, checked by the rules."""
 
 import json as jsonlib
+import sys
 from pathlib import Path
+
+import torch
 
 from imr_fast import console
 from imr_fast.checkpoints.loading import load
 from imr_fast.data.puzzles import read_puzzles
+from imr_fast.defaults import Precision, fastest_dtype
 from imr_fast.engine.rollout import check_depths
 from imr_fast.errors import InputError, check_count
 from imr_fast.evaluation.solving import solve_all
@@ -21,6 +25,7 @@ def solve(
     restarts: int = 4,
     picture: Path | None = None,
     device: str = "auto",
+    precision: Precision = "auto",
 ) -> None:
     """Solve Sudoku puzzles or mazes, and check each answer by the rules.
 
@@ -32,10 +37,14 @@ def solve(
         restarts: The most random starts for one puzzle (EqR).
         picture: A new PNG file for a solved maze. Several are numbered.
         device: auto, cpu or cuda.
+        precision: The dtype of the arithmetic. auto is float32 on a CPU, and on a GPU bfloat16
+            for EqR and float16 for Deep Thinking.
     """
     check_count("restarts", restarts, 1)
     check_depths(1 if depth is None else depth, 0, None)
-    network = load(model, device=device)
+    dtype = None if precision == "auto" else getattr(torch, precision)
+    network = load(model, device=device, dtype=dtype or torch.float32)
+    network.compute_in(dtype or fastest_dtype(network))
     kind, puzzles = read_puzzles(
         file, *(getattr(network.config, n, None) for n in ("tokens", "cells"))
     )
@@ -51,11 +60,12 @@ def solve(
     attempts = solve_all(
         network, kind, [puzzle.model_input() for puzzle in puzzles], depth, restarts
     )
-    solved = 0
+    solved = reruns = 0
     for number, (puzzle, attempt, path) in enumerate(
         zip(puzzles, attempts, pictures, strict=True), 1
     ):
         solved += attempt.valid
+        reruns += attempt.rerun
         if path and attempt.valid:
             write_bytes(path, puzzle.png(attempt.prediction))
         if json:
@@ -73,3 +83,8 @@ def solve(
             print(f"Puzzle {number}: NOT solved: {cause} by depth {attempt.depth:,}\n")
     if not json and len(puzzles) > 1:
         console.say(f"Solved {solved:,} of {len(puzzles):,}.")
+    if reruns:
+        print(
+            f"{reruns:,} of {len(puzzles):,} overflowed float16, and were run again in float32.",
+            file=sys.stderr if json else sys.stdout,
+        )

@@ -7,7 +7,7 @@ from imr_fast.evaluation.page import page
 from imr_fast.evaluation.plots import accuracy_plots
 from imr_fast.evaluation.report import FORMAT
 from imr_fast.evaluation.results import READOUTS
-from imr_fast.evaluation.tables import Entry, Figures, Table, tables
+from imr_fast.evaluation.tables import Entry, Figures, Table, precision_of, tables
 from imr_fast.files import check_format, read_json, write_bytes, write_text
 
 _COMPARABLE = ("data_sha256", "depth", "stability_window")
@@ -70,6 +70,14 @@ def compare(rows: list[str], out: Path | None) -> tuple[list[Table], list[str]]:
         f"{e.label}: {n}" for e in entries if (n := sum(r["non_finite"] for r in e.reports))
     ]:
         remarks.append(f"Non-finite examples, which count as unsolved: {', '.join(lost)}.")
+    reruns = {e.label: sum(r.get("rerun_in_float32", 0) for r in e.reports) for e in entries}
+    if again := [f"{label}: {count}" for label, count in reruns.items() if count]:
+        remarks.append(f"Examples that overflowed float16, and ran in float32: {', '.join(again)}.")
+    if len({report.get("precision") for entry in entries for report in entry.reports}) > 1:
+        each = [
+            f"{e.label}: {' and '.join(sorted({*map(precision_of, e.reports)}))}" for e in entries
+        ]
+        remarks.append(f"The precisions differ: {', '.join(each)}.")
     if out is not None:
         pictures = accuracy_plots(entries)
         for name, png in pictures.items():

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from imr_fast.data.dataset import DataSet
 from imr_fast.engine.reasoner import Reasoner
-from imr_fast.evaluation import drawings
+from imr_fast.evaluation import drawings, precision
+from imr_fast.evaluation.batch import device_of
 from imr_fast.evaluation.options import Options
 from imr_fast.evaluation.page import page
 from imr_fast.evaluation.plots import accuracy_plots
@@ -16,6 +17,7 @@ from imr_fast.evaluation.report import FORMAT, Report
 from imr_fast.evaluation.results import Row
 from imr_fast.evaluation.tables import Table, entries_of, remarks, tables
 from imr_fast.files import replacing, write_bytes, write_text
+from imr_fast.kernels import cards
 
 PICTURE_DEPTH = 128
 _RECORDED = ("model_sha256", "data_sha256", "device", "median_settled_at", "periods", "versions")
@@ -28,16 +30,20 @@ def _as_text(text: str) -> str:
 
 def _write_rows(path: Path, report: Report) -> None:
     names = [field.name for field in dataclasses.fields(Row)]
+    # Newer columns come last, so that the older ones keep their places.
+    place = names.index("rerun_in_float32")
+    names[place:place] = ["data", "format"]
+    shared = {"data": _as_text(report["data"]), "format": FORMAT}
     with (
         replacing(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="replace", newline="") as file,
     ):
         writer = csv.writer(file)
-        writer.writerow([*names, "data", "format"])
+        writer.writerow(names)
         for row in report.rows:
-            values = [getattr(row, name) for name in names]
+            values = [shared[name] if name in shared else getattr(row, name) for name in names]
             values = [int(value) if isinstance(value, bool) else value for value in values]
-            writer.writerow([*values, _as_text(report["data"]), FORMAT])
+            writer.writerow(values)
 
 
 def _example_pictures(
@@ -61,7 +67,15 @@ def _example_pictures(
     depths = list(options.picture_depths) or [
         max(1, round(deepest ** (n / 4))) for n in range(1, 5)
     ]
-    portrait = portray(model, options, part, index, depths)
+    if report.rows[example].rerun_in_float32:
+        options = dataclasses.replace(options, backend=precision.RERUN_BACKEND)
+        with precision.in_float32(model) as wide:
+            portrait = portray(wide, options, part, index, depths)
+    else:
+        if options.backend == "auto" and cards.card_of(device_of(model)):
+            # Checking the kernels for a batch of one would take longer than the drawing.
+            options = dataclasses.replace(options, backend="reference")
+        portrait = portray(model, options, part, index, depths)
     pictures = {"trajectory.png": drawings.trajectory_picture(portrait, f"Example {example}")}
     if data.kind != "tokens":
         pictures["predictions.png"] = drawings.predictions_picture(portrait, data.kind)

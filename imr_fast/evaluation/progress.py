@@ -5,14 +5,29 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from imr_fast import distributed
 from imr_fast.errors import InputError
 from imr_fast.evaluation.options import Options
 from imr_fast.evaluation.results import Results
 from imr_fast.files import check_format, read_json, write_text
 
-FORMAT = 1
+FORMAT = 2  # 1 knew no reruns, backends or TF32
 SECONDS_BETWEEN_SAVES = 10.0
+_PRECISIONS = ("float32", "bfloat16", "float16", "float64")
+
+
+def stored_dtype(folder: Path) -> torch.dtype | None:
+    """The precision of the evaluation that `folder` holds, finished or not."""
+    for path in [*_progress_files(folder), *folder.glob("report.json")]:
+        if (name := read_json(path).get("precision")) in _PRECISIONS:
+            return getattr(torch, name)
+    return None
+
+
+def _progress_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("progress-*.json"))
 
 
 class Progress:
@@ -24,7 +39,7 @@ class Progress:
         self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
 
     def _files(self) -> list[Path]:
-        return sorted(self._folder.glob("progress-*.json"))
+        return _progress_files(self._folder)
 
     def _check_same(self, path: Path, stored: dict[str, Any]) -> None:
         if differing := [key for key, value in self._identity.items() if stored.get(key) != value]:

@@ -15,6 +15,7 @@ from imr_fast.data.dataset import DataSet
 from imr_fast.evaluation.batch import device_of
 from imr_fast.evaluation.options import Options
 from imr_fast.evaluation.results import READOUTS, SELECTIONS, STABILITY, Results, Row
+from imr_fast.kernels import cards
 
 FORMAT = 1
 
@@ -61,8 +62,8 @@ def environment(model: object) -> dict[str, Any]:
         found = importlib.metadata.distributions(name=package)
         versions[package] = next((distribution.version for distribution in found), "not installed")
     device = device_of(model)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    return {"device": name, "versions": versions}
+    card = cards.card_of(device)
+    return {"device": card.name if card else device.type, "versions": versions}
 
 
 def _share(values: Iterable[object]) -> float | None:
@@ -126,6 +127,8 @@ def summarise(results: Results, options: Options) -> dict[str, Any]:
         **_group(rows, results.correct.values()),
         **_stopping(rows, options),
         "non_finite": len(rows) - len(finite),
+        "rerun_in_float32": sum(row.rerun_in_float32 for row in rows),
+        "tf32": results.tf32,
         "valid": None,
         "non_fixed_rate": _share(row.fixed is False for row in rows),
         "groups": {

@@ -52,6 +52,7 @@ class Row:
     convergence_correct: bool | None = None
     pooled_correct: bool | None = None
     any_correct: bool | None = None
+    rerun_in_float32: bool = False
 
 
 def describe(
@@ -120,13 +121,19 @@ class Results:
     rows: list[Row] = field(default_factory=list)
     # By (size, start degree): how many examples each readout has right at each depth.
     correct: dict[tuple[int | None, int | None], np.ndarray] = field(default_factory=dict)
+    backends: set[str] = field(default_factory=set)
+    tf32: bool | None = False  # whether any row was computed in TF32; None where that is not known
 
-    def add(self, row: Row, track: Track) -> None:
+    def add(self, row: Row, track: Track, tf32: bool) -> None:
         right = [track.flags & (wrong | flags.NON_FINITE) == 0 for wrong, _ in READOUTS.values()]
-        self.merge(Results([row], {(row.size, row.start_degree): np.array(right, np.int64)}))
+        correct = {(row.size, row.start_degree): np.array(right, np.int64)}
+        self.merge(Results([row], correct, tf32=tf32))
 
     def merge(self, other: "Results") -> None:
         self.rows += other.rows
+        self.backends |= other.backends
+        if other.rows and not self.tf32 and other.tf32 is not False:
+            self.tf32 = other.tf32
         for key, counts in other.correct.items():
             self.correct[key] = self.correct.get(key, 0) + counts
 
@@ -134,9 +141,12 @@ class Results:
         return {
             "rows": [dataclasses.asdict(row) for row in self.rows],
             "correct": [[*key, counts.tolist()] for key, counts in self.correct.items()],
+            "backends": sorted(self.backends),
+            "tf32": self.tf32,
         }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Results":
         correct = {(size, degree): np.array(counts) for size, degree, counts in stored["correct"]}
-        return cls([Row(**row) for row in stored["rows"]], correct)
+        rows = [Row(**row) for row in stored["rows"]]
+        return cls(rows, correct, set(stored.get("backends", ())), stored.get("tf32"))

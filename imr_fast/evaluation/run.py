@@ -12,16 +12,16 @@ from typing import Any
 import torch
 
 from imr_fast import distributed
-from imr_fast.data.dataset import DataSet
+from imr_fast.data.dataset import DataSet, Part
 from imr_fast.data.sources import from_arrays, load_data
 from imr_fast.engine.reasoner import Reasoner
 from imr_fast.errors import InputError, check_count
 from imr_fast.evaluation import report as reports
 from imr_fast.evaluation.options import Options
 from imr_fast.evaluation.progress import Progress
-from imr_fast.evaluation.results import Results, Row, describe
-from imr_fast.evaluation.schedule import batch_size, class_axis, run_tracks, try_out
-from imr_fast.evaluation.track import Track
+from imr_fast.evaluation.results import Results
+from imr_fast.evaluation.schedule import backend_for, batch_size, try_out
+from imr_fast.evaluation.share import Share
 
 Source = str | os.PathLike[str] | DataSet | tuple[Any, Any]
 
@@ -51,11 +51,14 @@ def run_evaluation(
 ) -> reports.Report:
     """Evaluate both readouts at every depth up to `depth`, and return the report.
 
+    The model keeps its own precision. Examples that overflow float16 are run again in float32.
+
     Args:
         data: A SOURCE (a path or a name), or a pair of inputs and targets.
         out: A folder for report.json, examples.csv, report.html and the pictures.
         name: What the report calls the model.
-        progress: Called with the updates that are done or skipped so far, and their total.
+        progress: Called with the updates that are done or skipped so far, and their total,
+            which grows with each example that must run again.
         options: The flags of `imr-fast evaluate`, such as depth, limit and early_stop.
     """
     if unknown := sorted(options.keys() - {field.name for field in dataclasses.fields(Options)}):
@@ -67,20 +70,22 @@ def run_evaluation(
     if chosen.picture_example is not None:
         check_count("picture_example", chosen.picture_example, 0, len(examples) - 1)
     with evaluating(model):
-        plans = [_plan(model, examples, index, chosen) for index in range(len(examples.parts))]
+        sizes = [_plan(model, examples, part, chosen) for part in examples.parts]
         identity = reports.identity(model, examples, chosen)
         store = None if out is None else Progress(Path(out), identity)
-        mine = _run(model, examples, chosen, [size for size, _ in plans], store, progress)
+        mine = Share(examples, chosen, store, progress).run(model, sizes)
 
         results, shares = Results(), distributed.gather(mine)
         for share in shares:
             results.merge(share)
         results.rows.sort(key=lambda row: row.example)
+        # Progress of format 1 names no backend, and may have left nothing to run.
+        backends = results.backends or {backend_for(model, examples.parts[0], chosen, sizes[0])}
         report = reports.Report(
             format=reports.FORMAT,
             model=name or type(model).__name__,
             data=examples.name,
-            backend="+".join(dict.fromkeys(backend for _, backend in plans)),
+            backend="+".join(sorted(backends)),
             examples_per_process=[len(share.rows) for share in shares],
             seconds=time.monotonic() - began,
             **identity,
@@ -113,64 +118,7 @@ def _examples(data: Source, options: Options) -> DataSet:
     return data.with_parts(*(part.first(options.limit) for part in data.parts))
 
 
-def _plan(model: Reasoner, data: DataSet, index: int, options: Options) -> tuple[int, str]:
-    """The batch size for one part of the data, and the backend that will run it."""
-    sample = try_out(model, data, data.parts[index], options)
-    return options.batch or batch_size(sample), sample.dynamics.backend
-
-
-def _run(
-    model: Reasoner,
-    data: DataSet,
-    options: Options,
-    sizes: list[int],
-    store: Progress | None,
-    progress: Callable[[int, int], None] | None,
-) -> Results:
-    """This process's share of the examples that are not yet done."""
-    earlier = distributed.on_first(lambda: store.take_over(options) if store else Results())
-    results = earlier if distributed.rank() == 0 else Results()
-    remaining = sorted(set(range(len(data))) - {row.example for row in earlier.rows})
-    mine = remaining[distributed.rank() :: distributed.world_size()]
-    each = options.depth * options.restarts
-    done, total = len(results.rows) * each, (len(results.rows) + len(mine)) * each
-
-    def count(updates: int) -> None:
-        nonlocal done
-        done += updates
-        if progress:
-            progress(done, total)
-
-    try:
-        for row, track in _finish_examples(model, data, options, sizes, mine, count):
-            results.add(row, track)
-            if store:
-                store.save_if_due(results)
-    finally:
-        if store:
-            store.save(results)
-    return results
-
-
-def _finish_examples(
-    model: Reasoner,
-    data: DataSet,
-    options: Options,
-    sizes: list[int],
-    examples: list[int],
-    count: Callable[[int], None],
-) -> Iterator[tuple[Row, Track]]:
-    first, window = 0, reports.stability_window(data, options)
-    for part, size in zip(data.parts, sizes, strict=True):
-        indices = [example - first for example in examples if 0 <= example - first < len(part)]
-        tracks = (Track(index, restart) for index in indices for restart in range(options.restarts))
-        ended: dict[int, list[Track]] = {}
-        for track in run_tracks(model, part, tracks, options, size, class_axis(data), count):
-            ended.setdefault(track.index, []).append(track)
-            if len(ended[track.index]) == options.restarts:
-                restarts = sorted(ended.pop(track.index), key=lambda track: track.restart)
-                yield (
-                    describe(model, data, part, first + track.index, restarts, window),
-                    restarts[0],
-                )
-        first += len(part)
+def _plan(model: Reasoner, data: DataSet, part: Part, options: Options) -> int:
+    """Refuse what cannot run, and return the largest batch for one part of the data."""
+    sample = try_out(model, data, part, options)
+    return options.batch or batch_size(sample)

@@ -1,6 +1,8 @@
 """Keeping a batch full: the place of an example that ends goes to the next."""
 
+import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -14,6 +16,7 @@ from imr_fast.evaluation.ending import end_tracks
 from imr_fast.evaluation.options import Options
 from imr_fast.evaluation.track import Track
 from imr_fast.evaluation.window import advance
+from imr_fast.kernels import cards
 
 
 def class_axis(data: DataSet) -> int:
@@ -22,6 +25,8 @@ def class_axis(data: DataSet) -> int:
 
 def try_out(model: Reasoner, data: DataSet, part: Part, options: Options) -> Batch:
     """Run one example for one update, and refuse a model that does not fit the data."""
+    if options.backend == "auto":  # it would check the kernels for a batch of one, for seconds
+        options = dataclasses.replace(options, backend="reference")
     batch = Batch.start(model, options, part, [Track(0, 0)])
     x, target = batch.carried["x"], batch.carried["target"]
     try:
@@ -61,6 +66,21 @@ def batch_size(sample: Batch) -> int:
     threads = torch.get_num_threads()
     fitting = min(256 * threads, 2**21 * threads // state)
     return fitting // threads * threads or 1
+
+
+def evened(model: Reasoner, size: int, tracks: int) -> int:
+    """On a GPU, equal batches of at most `size`: a small last one would need its own check."""
+    if not tracks or cards.card_of(device_of(model)) is None:
+        return size
+    return math.ceil(tracks / math.ceil(tracks / size))
+
+
+def backend_for(model: Reasoner, part: Part, options: Options, size: int) -> str:
+    """The backend that a full batch of this part gets."""
+    tracks = [Track(index, 0) for index in range(min(size, len(part)))]
+    batch = Batch.start(model, options, part, tracks)
+    batch.begin_window()
+    return batch.dynamics.backend
 
 
 def run_tracks(

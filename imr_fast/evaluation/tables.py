@@ -94,13 +94,32 @@ def _by_trait(entries: list[Entry], label: str, key: str, trait: str) -> Table:
     return Table(f"By {trait} (%)", [trait, "examples", label, "accuracy", *_CLASSES], rows)
 
 
+def _tf32(report: Figures) -> str:
+    """What float32 meant. Only a GPU leaves a doubt, and older reports do not say."""
+    if report.get("tf32"):
+        return " as TF32"
+    return " without TF32" if report.get("tf32") is False and report["device"] != "cpu" else ""
+
+
+def precision_of(report: Figures) -> str:
+    name = report["precision"]
+    if name == "float32":
+        return name + _tf32(report)
+    return f"{name}, with TF32" if name == "as given" and report.get("tf32") else name
+
+
 def remarks(report: Figures) -> list[str]:
     """What a reader must know beside the tables."""
     lines = [
         f"{report['examples']:,} examples of {report['data']}; {report['backend']} backend, "
-        f"{report['precision']}, noise {report['noise']}, seed {report['seed']}; "
+        f"{precision_of(report)}, noise {report['noise']}, seed {report['seed']}; "
         f"{report['updates']:,} updates in {report['seconds']:.0f} s."
     ]
+    if reruns := report.get("rerun_in_float32"):
+        lines.append(
+            f"{reruns:,} examples overflowed float16, and were run again in "
+            f"float32{_tf32(report)}. The figures are those of that run."
+        )
     if report["non_finite"]:
         lines.append(
             f"The state of {report['non_finite']:,} examples turned non-finite. They count as "

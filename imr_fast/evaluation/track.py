@@ -22,6 +22,7 @@ class Track:
     logit_changes: np.ndarray = field(default_factory=lambda: np.zeros(0))  # the newest
     period: int | None = None
     windows: int = 0  # whole windows that the stopping rule has seen
+    backends: set[str] = field(default_factory=set)  # the choice may change with the batch's size
 
     # Set when the trajectory ends.
     stopped_by: str | None = None

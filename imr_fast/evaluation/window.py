@@ -36,6 +36,7 @@ def advance(batch: Batch, steps: int, class_axis: int) -> None:
     for row, (track, column) in enumerate(zip(batch.tracks, flags.T.cpu().numpy(), strict=True)):
         track.record(column, distances[:, row, 0], changes[:, row])
         track.period = find_period(distances[:, row, 1], tolerance)
+        track.backends.add(batch.dynamics.backend)
 
 
 def _watched(batch: Batch) -> Tensor:
