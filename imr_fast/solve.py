@@ -37,8 +37,7 @@ def solve(
         restarts: The most random starts for one puzzle (EqR).
         picture: A new PNG file for a solved maze. Several are numbered.
         device: auto, cpu or cuda.
-        precision: The dtype of the arithmetic. auto is float32 on a CPU, and on a GPU bfloat16
-            for EqR and float16 for Deep Thinking.
+        precision: auto is float32 on a CPU; on a GPU, bfloat16 for EqR and float16 for DT.
     """
     check_count("restarts", restarts, 1)
     check_depths(1 if depth is None else depth, 0, None)
