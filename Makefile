@@ -32,4 +32,4 @@ benchmark: $(READY)
 
 # With the PYTHON at hand and no network: docs/kernels.md lists what it needs.
 gpu-check:
-	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
