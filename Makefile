@@ -2,7 +2,7 @@ VENV ?= .venv
 PYTHON ?= python3
 BIN := $(VENV)/bin
 READY := $(VENV)/.imr_fast-installed
-NATIVE := $(wildcard csrc/*.* csrc/*/*.*)
+NATIVE := $(wildcard csrc/*.* csrc/*/*.* csrc/*/*/*.*)
 
 .PHONY: setup demo test lint benchmark gpu-check
 
@@ -24,7 +24,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/cuda/*.h tests/cuda/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/cuda/*.h tests/cuda/*.cpp tests/cuda/*.cu
 	$(BIN)/lint-imports
 
 benchmark: $(READY)

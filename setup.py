@@ -19,6 +19,7 @@ SOURCES = Path(__file__).resolve().parent / "csrc"
 COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall"]
 KERNEL_FLAGS = ["-ffp-contract=fast", "-fno-math-errno"]
+HOPPER = "-gencode=arch=compute_90a,code=sm_90a"
 
 # The processor picks among these at run time. The portable build is linked first, so that any
 # inline function that the builds share is the one that every processor can run.
@@ -80,6 +81,14 @@ def cuda_targets(nvcc: str) -> list[str]:
     ]
 
 
+def builds_hopper(nvcc: str, targets: list[str]) -> bool:
+    """Whether sm_90 is wanted, and nvcc knows that generation's own instructions."""
+    if not any(target.endswith(("=sm_90", "=sm_90a")) for target in targets):
+        return False
+    probe = subprocess.run([nvcc, "--dryrun", HOPPER, "-c", "x.cu"], capture_output=True)
+    return probe.returncode == 0
+
+
 def cuda_libraries(nvcc: str) -> list[str]:
     """nvcc may be a wrapper script, so it is asked where its libraries are."""
     plan = subprocess.run(
@@ -100,9 +109,12 @@ def write_ninja_file(path: Path) -> None:
         objects[f"{name}.o"] = ("cpu/kernels.cpp", command)
     libraries = [*openmp, *shlex.split(os.environ.get("LDFLAGS", ""))]
     if (nvcc := find_nvcc()) and (targets := cuda_targets(nvcc)):
-        command = [nvcc, "-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", *targets]
-        objects["cuda.o"] = ("cuda/deep_thinking.cu", command)
+        command = [nvcc, "-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+        objects["cuda.o"] = ("cuda/deep_thinking.cu", [*command, *targets])
         objects["bindings.o"][1].append("-DIMR_WITH_CUDA")
+        if builds_hopper(nvcc, targets):
+            objects["hopper.o"] = ("cuda/hopper/deep_thinking.cu", [*command, HOPPER])
+            objects["bindings.o"][1].append("-DIMR_WITH_HOPPER")
         libraries += cuda_libraries(nvcc)
     else:
         print("imr_fast: building without CUDA (it needs nvcc, and sm_80 or newer)")

@@ -31,17 +31,19 @@ struct DtReadout {
   int32_t* flags;         // (steps, images), zeroed; null skips the scoring
 };
 
-// Adds one pixel's logits to its sums, and returns its flags: none, if nothing is scored.
+// Adds one pixel's logits to its sums, and returns its flags: none, if nothing is scored. With
+// `anew` the sums forget all earlier logits.
 #ifdef __CUDACC__
 __device__
 #endif
     static inline int32_t record_pixel(const DtReadout& out, int64_t image, int64_t pixels,
-                                       int64_t pixel, float off, float on) {
+                                       int64_t pixel, float off, float on, bool anew = false) {
   float* total = out.total + image * 2 * pixels + pixel;
   float* last = out.last + image * 2 * pixels + pixel;
   const bool mean_before = total[pixels] > total[0], last_before = last[pixels] > last[0];
   last[0] = off;
   last[pixels] = on;
+  if (anew) total[0] = total[pixels] = 0;
   const float total_off = total[0] += off, total_on = total[pixels] += on;
   if (!out.flags) return 0;
   const bool open = out.open[image * pixels + pixel], target = out.target[image * pixels + pixel];

@@ -10,6 +10,7 @@
 
 #include "cpu/api.h"
 #include "cuda/api.h"
+#include "cuda/hopper/api.h"
 #include "pointer.h"
 
 namespace py = pybind11;
@@ -127,16 +128,62 @@ void bind_cpu(py::module_& module) {
 }
 
 #ifdef IMR_WITH_CUDA
+using HalfIn = Pointer<const uint16_t>;
+using HalfOut = Pointer<uint16_t>;
+using Place = std::tuple<int, uintptr_t, bool>;
+
+cuda::Place to_place(const Place& place) {
+  const auto& [device, stream, bfloat16] = place;
+  return {device, stream, bfloat16};
+}
+
+#ifdef IMR_WITH_HOPPER
+void bind_hopper(py::module_ module) {
+  namespace hopper = cuda::hopper;
+  using Layout = std::tuple<Shape, int64_t, int64_t, Bytes, int>;
+  using Filter = std::tuple<HalfIn, int, int, int>;
+  using Scoring =
+      std::tuple<int, In, Readout, Pointer<const int64_t>, Pointer<int32_t>, Pointer<double>>;
+  static constexpr auto to_layout = [](const Layout& layout) {
+    const auto& [shape, margin, plane, inside, tile] = layout;
+    return hopper::Layout{to_images(shape), margin, plane, inside, tile};
+  };
+  static constexpr auto to_filter = [](const Filter& filter) {
+    const auto& [packed, inputs, outputs, columns] = filter;
+    return hopper::Filter{packed, inputs, outputs, columns};
+  };
+  static constexpr auto to_scoring = [](const Scoring& scoring) {
+    const auto& [heads, filters, readout, terms, wrong, loss] = scoring;
+    return hopper::Scoring{heads, filters, to_readout(readout), terms, wrong, loss};
+  };
+
+  module.def("check_device", &hopper::check_device);
+  module.def(
+      "conv",
+      [](Layout layout, Filter filter, HalfIn in, HalfOut out, int relu_from, HalfIn patches,
+         HalfIn add, HalfIn gate, Place place) {
+        hopper::conv(to_layout(layout), {to_filter(filter), in, out, relu_from, patches, add, gate},
+                     to_place(place));
+      },
+      ReleaseGil());
+  module.def(
+      "run_dt",
+      [](Layout layout, std::array<Filter, 4> residual, Filter recall, Filter firsts,
+         HalfIn seconds, HalfIn patches, HalfOut state, HalfOut recalled, HalfOut scratch,
+         Scoring scoring, int64_t steps, Place place) {
+        hopper::DtRun run{{},    to_filter(recall), to_filter(firsts), seconds,             patches,
+                          state, recalled,          scratch,           to_scoring(scoring), steps};
+        for (int i = 0; i < 4; ++i) run.residual[i] = to_filter(residual[i]);
+        hopper::run_dt(to_layout(layout), run, to_place(place));
+      },
+      ReleaseGil());
+}
+#endif
+
 void bind_cuda(py::module_ module) {
-  using HalfIn = Pointer<const uint16_t>;
-  using HalfOut = Pointer<uint16_t>;
   using Filter = std::tuple<HalfIn, int, int>;
-  using Place = std::tuple<int, uintptr_t, bool>;
   static constexpr auto to_filter = [](const Filter& filter) {
     return cuda::Filter{std::get<0>(filter), std::get<1>(filter), std::get<2>(filter)};
-  };
-  static constexpr auto to_place = [](const Place& place) {
-    return cuda::Place{std::get<0>(place), std::get<1>(place), std::get<2>(place)};
   };
 
   module.def("check_device", &cuda::check_device);
@@ -155,6 +202,9 @@ void bind_cuda(py::module_ module) {
         cuda::run_dt(run, to_place(place));
       },
       ReleaseGil());
+#ifdef IMR_WITH_HOPPER
+  bind_hopper(module.def_submodule("hopper"));
+#endif
 }
 #endif
 

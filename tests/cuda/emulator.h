@@ -51,9 +51,11 @@ struct Copy {
   const void* from;
 };
 
-inline thread_local struct {
+struct Index {
   unsigned x;
-} threadIdx, blockIdx;
+};
+
+inline thread_local Index threadIdx, blockIdx, gridDim;
 inline thread_local Block* block;
 inline thread_local int turn;
 inline thread_local std::deque<std::vector<Copy>> copies;
@@ -74,6 +76,7 @@ void launch(void (*kernel)(Argument), int64_t blocks, int threads, uintptr_t,
   for (int thread = 0; thread < threads; ++thread) {
     // Nothing orders the blocks, so the sanitizer sees races between them too.
     pool.emplace_back([&, thread] {
+      gridDim.x = blocks;
       for (int64_t index = 0; index < blocks; ++index) {
         threadIdx.x = thread, blockIdx.x = index, block = &grid[index], turn = 0;
         copies.assign(1, {});

@@ -1,8 +1,5 @@
 """The CUDA kernels: on a GPU if there is one, and from the same source on the CPU's sanitizers."""
 
-import contextlib
-import functools
-import platform
 import re
 import shutil
 import subprocess
@@ -11,86 +8,23 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_leaves
 
 import imr_fast
-from imr_fast.kernels import backends, dt, native
+from imr_fast.kernels import backends, dt
 from imr_fast.kernels.dt import cuda
 from imr_fast.kernels.noise import Noise
+from tests.cuda.emulation import Fault
 from tests.helpers import DT32, ROOT, assert_same, batch_for, error, gradients, lively_dt
 
 
-class Emulated:
-    """Takes the place of the extension's CUDA module."""
-
-    def __init__(self, program):
-        self.conv = functools.partial(self._call, program, "conv")
-        self.run_dt = functools.partial(self._call, program, "run_dt")
-
-    @staticmethod
-    def _call(program, name, *arguments):
-        if not torch.cuda.is_available() and hasattr(native.extension(), "cuda"):
-            # The real binding must take the same arguments, and get as far as the driver.
-            with pytest.raises(RuntimeError, match=r"driver|CUDA"):
-                getattr(native.extension().cuda, name)(*arguments)
-        words, tensors = [], {}
-        for index, value in enumerate(tree_leaves([tuple(arguments[0]), *arguments[1:]])):
-            if isinstance(value, torch.Tensor):
-                tensors[f"{index}.bin"] = data = value.view(-1).view(torch.uint8).numpy()
-                data.tofile(f"{index}.bin")
-            words.append(
-                "-"
-                if value is None
-                else f"{index}.bin"
-                if torch.is_tensor(value)
-                else str(int(value))
-            )
-        # ThreadSanitizer cannot live with the widest address randomisation.
-        command = ["setarch", platform.machine(), "-R", program, name, *words]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-        if done.returncode:
-            raise RuntimeError(done.stderr[:3000])
-        for file, data in tensors.items():
-            data.data[:] = Path(file).read_bytes()
-
-
-@pytest.fixture(scope="session")
-def build(tmp_path_factory):
-    @functools.cache
-    def compile_emulator(sanitizer, fault=None):
-        folder = tmp_path_factory.mktemp("emulator")
-        shutil.copytree(ROOT / "csrc", folder / "csrc")
-        if fault:
-            source = folder / "csrc" / "cuda" / "conv.cuh"
-            assert source.read_text().count(fault[0]) == 1
-            source.write_text(source.read_text().replace(*fault))
-        options = [
-            "-std=c++17",
-            "-O1",
-            "-fno-builtin",
-            "-fno-strict-aliasing",
-            f"-fsanitize={sanitizer}",
-        ]
-        main = Path(__file__).with_name("main.cpp")
-        subprocess.run(
-            ["g++", *options, "-pthread", "-Icsrc", main, "-o", "run"], cwd=folder, check=True
-        )
-        return folder / "run"
-
-    return compile_emulator
-
-
 @pytest.fixture
-def emulate(build, monkeypatch):
+def emulate(emulate, monkeypatch):
+    """Also makes the native backend choose the CUDA kernels for CPU tensors."""
+
     def arrange(sanitizer, fault=None):
-        module = Emulated(build(sanitizer, fault))
-        monkeypatch.setattr(native, "cuda_build", lambda: module)
-        monkeypatch.setattr(
-            cuda, "_place", lambda t: contextlib.nullcontext((0, 0, t.dtype == torch.bfloat16))
-        )
         monkeypatch.setattr(dt, "CpuKernels", cuda.CudaKernels)
         monkeypatch.setattr(backends, "obstacle", lambda *_: None)
-        return "cpu"
+        return emulate(sanitizer, fault and Fault("conv.cuh", *fault))
 
     return arrange
 
