@@ -1,6 +1,6 @@
 """Counts launches and bytes for one internal update of EqR, fused and plain. It needs no GPU.
 
-A tensor counts once for each launch that reads it, and once for each that writes it.
+The fused path is an H100's first choice. A tensor counts once for each launch that uses it.
 
 python -m benchmarks.traffic
 """
@@ -11,30 +11,32 @@ from torch.utils._pytree import tree_leaves
 
 import imr_fast
 from benchmarks.plain import PlainEqR
-from imr_fast.kernels import backends
+from imr_fast.kernels import backends, cards
 from imr_fast.kernels.noise import Noise
 from imr_fast.kernels.triton import launch
+from imr_fast.kernels.workspace import Ending
 
 BATCH = 768
-READ_AND_WRITTEN = {"narrow_swiglu": ("x", "h", "total"), "project_norm": ("x", "h", "total")}
 counted = []
 
 
-def count_launch(kernel, programs, *arguments, **constants):
-    tensors = {
-        n: a for n, a in zip(kernel.arg_names, arguments, strict=False) if torch.is_tensor(a)
-    }
-    twice = READ_AND_WRITTEN.get(kernel.__name__, ())
-    counted.append(sum(tensor.nbytes * (1 + (name in twice)) for name, tensor in tensors.items()))
+def count(arguments):
+    tensors = {id(t): t for t in tree_leaves(arguments) if torch.is_tensor(t)}
+    counted.append(sum(tensor.nbytes for tensor in tensors.values()))
+
+
+def used(argument):
+    if isinstance(argument, Ending):
+        switched = (argument.injected, argument.injects), (argument.total, argument.sums)
+        return [argument.h, argument.other, *(tensor for tensor, on in switched if on)]
+    return argument if torch.is_tensor(argument) else getattr(argument, "base", argument)
 
 
 class CountOperators(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         result = operator(*arguments, **(options or {}))
         if not operator.is_view and "_unsafe_view" not in str(operator):
-            counted.append(
-                sum(t.nbytes for t in tree_leaves((arguments, result)) if torch.is_tensor(t))
-            )
+            count((arguments, result))
         return result
 
 
@@ -43,7 +45,8 @@ def each_update(model, run):
     totals = []
     for depth in (1, 2):
         counted.clear()
-        run(depth)
+        with CountOperators():
+            run(depth)
         totals.append((len(counted), sum(counted)))
     return [(b - a) / (model.config.low_updates + 1) for a, b in zip(*totals, strict=True)]
 
@@ -58,16 +61,17 @@ def report(task, cells):
         model.bind(x, Noise(0.0), "triton").loop(state).advance(depth)
 
     def plain(depth):
-        with CountOperators():
-            PlainEqR(model, torch.bfloat16)(x, state, depth)
+        PlainEqR(model, torch.bfloat16)(x, state, depth)
 
-    for name, run in (("Triton", fused), ("plain eager", plain)):
+    for name, run in (("fused", fused), ("plain eager", plain)):
         launches, size = each_update(model, run)
         print(f"{task}, {name}: {launches:.1f} launches, {size / 1e9:.2f} GB")
 
 
 if __name__ == "__main__":
-    launch.launch, backends.obstacle = count_launch, lambda *_: None
+    launch.start = lambda kernel, programs, arguments, constants: count([*map(used, arguments)])
+    cards.card_of, backends.obstacle = lambda _: cards.Card("H100", 90), lambda *_: None
+    backends._checked = lambda entries, *_, **__: {c.operation.name: v[0] for c, v in entries}
     torch.is_autocast_enabled = lambda _: False  # it does not know the meta device
     # Shapes alone are wanted. A GPU runs these two as one kernel each, so they count as one.
     torch.nn.functional.rms_norm = lambda h, *_, **__: h.clone()

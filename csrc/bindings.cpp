@@ -171,8 +171,8 @@ void bind_hopper(py::module_ module) {
       [](Layout layout, std::array<Filter, 4> residual, Filter recall, Filter firsts,
          HalfIn seconds, HalfIn patches, HalfOut state, HalfOut recalled, HalfOut scratch,
          Scoring scoring, int64_t steps, Place place) {
-        hopper::DtRun run{{},    to_filter(recall), to_filter(firsts), seconds,             patches,
-                          state, recalled,          scratch,           to_scoring(scoring), steps};
+        hopper::DtRun run{{},       to_filter(recall), to_filter(firsts),   seconds, patches, state,
+                          recalled, scratch,           to_scoring(scoring), steps};
         for (int i = 0; i < 4; ++i) run.residual[i] = to_filter(residual[i]);
         hopper::run_dt(to_layout(layout), run, to_place(place));
       },

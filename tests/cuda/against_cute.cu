@@ -9,7 +9,8 @@
 #include "cuda/hopper/operands.cuh"
 #include "wgmma_layouts.h"
 
-// CuTe's two operations with 160 columns, which the test cuts out of a header that is slow to compile.
+// CuTe's two operations with 160 columns, which the test cuts out of a header that is slow to
+// compile.
 namespace cute::SM90::GMMA {
 #include "wide_operations.h"
 }
@@ -86,10 +87,10 @@ __device__ void multiply_once(float* out, uint64_t a, uint64_t b, bool accumulat
 
 #define OPERATION(columns, type) \
   GMMA::MMA_64x##columns##x16_F32##type##type##_SS<GMMA::Major::K, GMMA::Major::K>
-#define KERNEL(name, columns, type, bf16, ours)                                                  \
-  extern "C" __global__ void name##_##columns##_##type(float* out, uint64_t a, uint64_t b,      \
-                                                       bool accumulate) {                       \
-    multiply_once<OPERATION(columns, type), bf16, ours>(out, a, b, accumulate,                  \
+#define KERNEL(name, columns, type, bf16, ours)                                                   \
+  extern "C" __global__ void name##_##columns##_##type(float* out, uint64_t a, uint64_t b,        \
+                                                       bool accumulate) {                         \
+    multiply_once<OPERATION(columns, type), bf16, ours>(out, a, b, accumulate,                    \
                                                         std::make_index_sequence<columns / 2>{}); \
   }
 #define KERNELS(columns)                   \

@@ -127,8 +127,9 @@ const auto kWidened = [] {
 }();
 
 // Nearly all of the time goes here, and it touches nothing that the kernels own.
-__attribute__((no_sanitize("address", "thread"))) void add_products(
-    float* sums, int count, const Row* a, const Row* b, const float* widened) {
+__attribute__((no_sanitize("address", "thread"))) void add_products(float* sums, int count,
+                                                                    const Row* a, const Row* b,
+                                                                    const float* widened) {
   using Four = float __attribute__((vector_size(16)));
   Four rows[2][4];
   for (int k = 0; k < 32; ++k) rows[k / 16][k / 4 % 4][k % 4] = widened[a[k / 16].values[k % 16]];
@@ -153,9 +154,9 @@ void finish(const Product& product) {
   for (int column = 0; column < product.count / 2; ++column) {
     b[column] = read_row(product.b, accumulator_column(thread, column / 2 * 4 + column % 2));
   }
-  require(!memcmp(a, &product.a_at_start, sizeof(Row)) &&
-              !memcmp(b, &product.b_at_start, sizeof(Row)),
-          "an operand changed under its product");
+  require(
+      !memcmp(a, &product.a_at_start, sizeof(Row)) && !memcmp(b, &product.b_at_start, sizeof(Row)),
+      "an operand changed under its product");
 
   SumsInFlight& sums = self->in_flight[product.sums];
   if (!product.accumulate) sums.values.assign(product.count, 0);

@@ -18,8 +18,15 @@ int main(int, char** words) {
     hopper::conv(layout, conv, place());
   } else {
     const hopper::DtRun run{{filter(), filter(), filter(), filter()},
-                            filter(), filter(), Tensor{}, Tensor{}, Tensor{}, Tensor{}, Tensor{},
-                            scoring(), number()};
+                            filter(),
+                            filter(),
+                            Tensor{},
+                            Tensor{},
+                            Tensor{},
+                            Tensor{},
+                            Tensor{},
+                            scoring(),
+                            number()};
     hopper::run_dt(layout, run, place());
   }
   write_tensors();

@@ -16,7 +16,9 @@ int main(int, char** words) {
   } else {
     const cuda::DtRun run{
         images(), {filter(), filter(), filter(), filter(), filter(), filter(), filter(), filter()},
-        Tensor{}, Tensor{}, Tensor{}, readout(), number()};
+        Tensor{}, Tensor{},
+        Tensor{}, readout(),
+        number()};
     cuda::run_dt(run, place());
   }
   write_tensors();

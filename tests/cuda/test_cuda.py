@@ -10,30 +10,18 @@ import torch
 import torch.nn.functional as F
 
 import imr_fast
-from imr_fast.kernels import backends, dt
 from imr_fast.kernels.dt import cuda
 from imr_fast.kernels.noise import Noise
 from tests.cuda.emulation import Fault
 from tests.helpers import DT32, ROOT, assert_same, batch_for, error, gradients, lively_dt
-
-
-@pytest.fixture
-def emulate(emulate, monkeypatch):
-    """Also makes the native backend choose the CUDA kernels for CPU tensors."""
-
-    def arrange(sanitizer, fault=None):
-        monkeypatch.setattr(dt, "CpuKernels", cuda.CudaKernels)
-        monkeypatch.setattr(backends, "obstacle", lambda *_: None)
-        return emulate(sanitizer, fault and Fault("conv.cuh", *fault))
-
-    return arrange
-
+from tests.kernels.catalogue import force
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
 @pytest.fixture
-def device(request, emulate):
+def device(request, emulate, monkeypatch):
+    force(monkeypatch, "native", dt_loop="mma", dt_step="mma")
     return "cuda" if request.param == "gpu" else emulate(request.param)
 
 
@@ -41,7 +29,7 @@ def convolution_errors(device, width, shape, dtype, backward=False):
     """Ours and plain PyTorch's, for one convolution with its residual and ReLU."""
     weight = (torch.randn(width, width + 3, 3, 3) / (9 * width) ** 0.5).to(dtype).to(device)
     h, add, probe = torch.randn(3, shape[0], width, *shape[1:]).to(dtype).to(device)
-    kernels = dt.build("native", [weight], h[:, :3], Noise(0))
+    kernels = cuda.CudaKernels("native", [weight], h[:, :3], Noise(0))
     out = kernels.conv(0, h.requires_grad_(), add)
 
     inputs, results = [h], [out]
@@ -126,8 +114,9 @@ def test_overflow_in_float16_is_reported(device):
     ],
 )
 def test_planted_faults_are_caught(emulate, sanitizer, fault, symptom):
+    device = emulate(sanitizer, Fault("conv.cuh", *fault))
     with pytest.raises((RuntimeError, AssertionError), match=symptom):
-        ours, plain = convolution_errors(emulate(sanitizer, fault), 20, (1, 5, 9), torch.float16)
+        ours, plain = convolution_errors(device, 20, (1, 5, 9), torch.float16)
         assert ours <= 2 * plain, "wrong values"
 
 

@@ -1,4 +1,4 @@
-"""The Hopper kernels' values: on such a GPU if there is one, and from the same source on the CPU."""
+"""The Hopper kernels' values: on such a GPU if any, and from the same source on the CPU."""
 
 import json
 
@@ -9,16 +9,17 @@ import torch.nn.functional as F
 
 import imr_fast
 from imr_fast.errors import BackendError
-from imr_fast.kernels import flags, native
+from imr_fast.kernels import dt, flags, native
+from imr_fast.kernels.check import values
 from imr_fast.kernels.dt import hopper
 from imr_fast.kernels.dt.hopper import HopperKernels
 from imr_fast.kernels.dt.hopper_layout import Layout, pack
 from imr_fast.kernels.dt.reference import Kernels
 from imr_fast.kernels.noise import Noise
-from imr_fast.models import deep_thinking
 from tests import conformance
 from tests.cuda.emulation import Fault
 from tests.helpers import FIXTURES, batch_for, error, lively_dt
+from tests.kernels.catalogue import H100, case_for, choice_for, force
 
 FP16, BF16 = torch.float16, torch.bfloat16
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
@@ -37,12 +38,6 @@ def device(request, emulate):
         pytest.skip("needs a Hopper GPU")
     hopper.require(torch.device("cuda"))
     return "cuda"
-
-
-@pytest.fixture
-def models_use_hopper(monkeypatch):
-    """Call it, and every DeepThinking model runs on HopperKernels whatever its backend."""
-    return lambda: monkeypatch.setattr(deep_thinking.dt, "build", HopperKernels)
 
 
 class Problem:
@@ -314,8 +309,8 @@ def test_a_nan_comes_through_and_stays_in_its_example(device, dtype):
     loop = problem.ours().loop(problem.state)
     scores = loop.measure(1, problem.target, torch.tensor(0))
     assert (scores.flags[0, 0] & flags.NON_FINITE).tolist() == [0, flags.NON_FINITE, 0]
-    for values in (loop.state, loop.total, scores.loss[0, 0]):
-        assert values.isnan().flatten(1).any(1).tolist() == [False, True, False]
+    for found in (loop.state, loop.total, scores.loss[0, 0]):
+        assert found.isnan().flatten(1).any(1).tolist() == [False, True, False]
 
 
 @on("plain")
@@ -334,20 +329,26 @@ def test_overflow_in_float16_becomes_nan(device, sign):
 
 @on("plain")
 @pytest.mark.parametrize(("name", "dtype"), [("dt-odd", BF16), ("dt-odd", FP16), ("dt-128", FP16)])
-def test_conformance(device, name, dtype, models_use_hopper, monkeypatch):
+def test_conformance(device, name, dtype, monkeypatch):
     case = json.loads((FIXTURES / "cases" / "cases.json").read_text())[name]
     expected = np.load(FIXTURES / "cases" / f"{name}.npz")
     load = imr_fast.load
     monkeypatch.setattr(imr_fast, "load", lambda *a, **k: load(*a, **k).compute_in(dtype))
 
-    def errors():
-        found = conformance.measure(case, "reference", device)
+    def errors(backend):
+        found = conformance.measure(case, backend, device)
         return {key: error(found[key], torch.from_numpy(expected[key])) for key in expected}
 
-    plain = errors()
-    models_use_hopper()
-    ours = errors()
+    force(monkeypatch, "native", dt_loop="wgmma", dt_step="wgmma")
+    plain, ours = errors("reference"), errors("native")
     assert ours != plain and all(ours[key] <= 2 * plain[key] for key in plain), (ours, plain)
+
+
+@on("plain")
+@pytest.mark.parametrize("operation", ["dt_loop", "dt_step"])
+def test_it_passes_the_check_at_first_use(device, operation):
+    case = case_for(operation, dt.trial.Sizes(32, (6, 5)), FP16, "few", H100)
+    assert values.judge(case, choice_for(case, "wgmma"), 4).problem is None
 
 
 @pytest.mark.parametrize("device", [GPU], indirect=True)

@@ -3,7 +3,8 @@
 
 #include <cstdint>
 
-// The shared address of a row's chunk 0 or 1, in an operand with its sum's axis last and no swizzle.
+// The shared address of a row's chunk 0 or 1, in an operand with its sum's axis last and no
+// swizzle.
 inline uint32_t operand_address(uint64_t descriptor, int row, int chunk) {
   const uint32_t start = descriptor & 0x3fff, leading = descriptor >> 16 & 0x3fff,
                  stride = descriptor >> 32 & 0x3fff;

@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from imr_fast.doctor import PAPER_SIZES
+from benchmarks.sweep import MODELS
 from imr_fast.kernels import backends, cards
 from imr_fast.kernels.check.scratch import Scratch
 from imr_fast.kernels.triton import launch
@@ -64,10 +64,9 @@ def compile_only(kernel, programs, arguments, constants):
 triton.runtime.driver.set_active(Driver())
 launch.start = compile_only
 card, dtype = cards.Card("absent", int(CAPABILITY)), getattr(torch, DTYPE)
-models = [*PAPER_SIZES.values(), ("eqr", (916, 512, 1, 8, 512, 1536, 1))]
 
 done = set()
-for family, numbers in models:
+for family, numbers in MODELS:
     record, operations = backends.FAMILIES[family]
     sizes = record(*numbers)
     for operation in operations(sizes, False) + operations(sizes, True):

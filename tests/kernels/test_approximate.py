@@ -1,4 +1,4 @@
-"""The soft exponential's PTX, read from its own text and run in NumPy on every input it can tell."""
+"""The soft exponential's PTX, read from its text and run in NumPy on every input it can tell."""
 
 import re
 

@@ -5,10 +5,15 @@ import torch
 import torch.nn.functional as F
 
 from imr_fast.kernels import dt, native
+from imr_fast.kernels.check.scratch import Scratch
 from imr_fast.kernels.distances import relative_distances
+from imr_fast.kernels.dt.cpu import CpuKernels
+from imr_fast.kernels.eqr.whole import UPDATE
 from imr_fast.kernels.noise import Noise, normal
-from imr_fast.kernels.trials import Workload, make_trial
+from imr_fast.kernels.variants import Case
+from imr_fast.kernels.workspace import Sizes
 from tests.helpers import assert_same, batch_for, error, gradients, lively_dt, small_eqr
+from tests.kernels.catalogue import choice_for
 
 pytestmark = pytest.mark.usefixtures("nan_in_fresh_buffers", "build")
 
@@ -26,11 +31,25 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-def check_one_update(family, sizes, batch, tolerance):
-    workload = Workload(family, sizes, batch, torch.float32, torch.device("cpu"), False)
-    with torch.no_grad():
-        truth = make_trial(workload, "reference", torch.float64).results(False)
-        found = make_trial(workload, "native", torch.float32).results(False)
+class Distinct(Scratch):
+    """A batch of `copies` examples that all differ."""
+
+    def batch(self, *shape):
+        return self._draw(self.copies, *shape)
+
+    def seeds(self):
+        return torch.arange(self.copies)
+
+
+def check_one_update(operation, name, sizes, batch, tolerance):
+    case = Case(operation, sizes, "few", torch.float32, torch.device("cpu"), None)
+
+    def results(choice, dtype):
+        with torch.no_grad():
+            return operation.trial(choice, Distinct(case, dtype, batch)).results()
+
+    truth = results(operation.reference, torch.float64)
+    found = results(choice_for(case, name), torch.float32)
     assert max(map(error, found, truth)) < tolerance
 
 
@@ -39,7 +58,7 @@ def check_one_update(family, sizes, batch, tolerance):
     [((128, 9, 14), 1), ((20, 14, 19), 7), ((1, 1, 1), 2), ((48, 3, 41), 4), ((80, 67, 70), 2)],
 )
 def test_dt_update(sizes, batch, threads):
-    check_one_update("dt", sizes, batch, 5e-6)
+    check_one_update(dt.DT_LOOP, "winograd", dt.trial.Sizes(sizes[0], sizes[1:]), batch, 5e-6)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +74,7 @@ def test_dt_update(sizes, batch, threads):
     ],
 )
 def test_eqr_update(sizes, batch, threads):
-    check_one_update("eqr", sizes, batch, 3e-6)
+    check_one_update(UPDATE, "native", Sizes(*sizes), batch, 3e-6)
 
 
 def test_attention_survives_large_scores():
@@ -84,7 +103,7 @@ def test_many_fused_steps_equal_repeated_plain_ones(make, monkeypatch):
 def test_convolution_gradients_with_a_fixed_relu_mask(index, relu):
     model = lively_dt(20)
     weights = [conv.weight for conv in (model.recall, *model.residual, *model.head)]
-    kernels = dt.build("native", weights, batch_for(model), Noise(0))
+    kernels = CpuKernels("native", weights, batch_for(model), Noise(0))
     weight = kernels.weights[index]
     h, add = (torch.randn(3, size, 7, 10, requires_grad=True) for size in weight.shape[1::-1])
     out, probe = kernels.conv(index, h, add, relu), torch.randn_like(add)

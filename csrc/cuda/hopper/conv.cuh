@@ -95,7 +95,9 @@ class ConvBlock {
   // From a thread's first pixel to its p-th.
   static IMR_DEVICE int offset(int p) { return p / 2 * 64 + sum_row(0, p % 2); }
 
-  static IMR_DEVICE float& sum(Sums& sums, int p, int i) { return sums[p / 2][sum_index(p % 2, i)]; }
+  static IMR_DEVICE float& sum(Sums& sums, int p, int i) {
+    return sums[p / 2][sum_index(p % 2, i)];
+  }
 
   IMR_DEVICE int64_t first_pixel(int piece) const {
     return layout_.margin + int64_t{piece / (conv_.filter.outputs / Columns)} * Tile;

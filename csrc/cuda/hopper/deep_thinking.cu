@@ -57,7 +57,8 @@ class Queue {
     using Worker = ConvBlock<Bf16, Tile, Columns>;
     const auto kernel = conv_kernel<Bf16, Tile, Columns>;
     static const bool has_registers = starts_with_registers(kernel, kStartRegisters);
-    if (!has_registers) throw std::runtime_error("a Hopper kernel was built with too few registers");
+    if (!has_registers)
+      throw std::runtime_error("a Hopper kernel was built with too few registers");
     if (!Worker::kAdds && (conv.add || conv.gate)) {
       throw std::runtime_error("no Hopper kernel with this many columns adds or gates");
     }

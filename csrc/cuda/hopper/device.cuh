@@ -4,7 +4,7 @@
 #include "../device.cuh"
 
 #define IMR_SOLE_KERNEL(threads) __global__ void __launch_bounds__(threads, 1)
-#define IMR_DYNAMIC_SHARED(type, name)                 \
+#define IMR_DYNAMIC_SHARED(type, name)                  \
   extern __shared__ __align__(128) char name##_bytes[]; \
   type& name = *reinterpret_cast<type*>(name##_bytes)
 
@@ -149,22 +149,22 @@ IMR_DEVICE void hold(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 #define IMR_SUMS_64 IMR_SUMS_48, IMR_SIXTEEN(48)
 #define IMR_SUMS_80 IMR_SUMS_64, IMR_SIXTEEN(64)
 
-#define IMR_WGMMA(type, columns, count, descriptors, flag)                                    \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" \
-               #columns "k16.f32." type "." type " {" IMR_NAMES_##count "}, " descriptors       \
-               ", p, 1, 1, 0, 0; }"                                                           \
-               : IMR_SUMS_##count                                                             \
+#define IMR_WGMMA(type, columns, count, descriptors, flag)                                \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag                                     \
+               ", 0; wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type \
+               " {" IMR_NAMES_##count "}, " descriptors ", p, 1, 1, 0, 0; }"              \
+               : IMR_SUMS_##count                                                         \
                : "l"(a), "l"(b), "r"(int{accumulate}))
 
 // Starts sums (+)= a (64 x 16) times b (columns x 16) transposed, across the warpgroup.
-#define IMR_MULTIPLY(columns, count, descriptors, flag)                                    \
-  template <bool Bf16>                                                                     \
+#define IMR_MULTIPLY(columns, count, descriptors, flag)                                     \
+  template <bool Bf16>                                                                      \
   IMR_DEVICE void multiply(float (&sums)[count], uint64_t a, uint64_t b, bool accumulate) { \
-    if constexpr (Bf16) {                                                                  \
-      IMR_WGMMA("bf16", columns, count, descriptors, flag);                                \
-    } else {                                                                               \
-      IMR_WGMMA("f16", columns, count, descriptors, flag);                                 \
-    }                                                                                      \
+    if constexpr (Bf16) {                                                                   \
+      IMR_WGMMA("bf16", columns, count, descriptors, flag);                                 \
+    } else {                                                                                \
+      IMR_WGMMA("f16", columns, count, descriptors, flag);                                  \
+    }                                                                                       \
   }
 
 IMR_MULTIPLY(8, 4, "%4, %5", "%6")
@@ -174,10 +174,11 @@ IMR_MULTIPLY(96, 48, "%48, %49", "%50")
 IMR_MULTIPLY(128, 64, "%64, %65", "%66")
 IMR_MULTIPLY(160, 80, "%80, %81", "%82")
 
-#define IMR_ROUND_PAIR(type)                                                        \
-  asm("{ .reg .b32 x; cvt.rn." type "x2.f32 x, %2, %1; max.NaN." type "x2 x, x, %3; " \
-      "fma.rn." type "x2 %0, x, %4, x; }"                                           \
-      : "=r"(pair)                                                                  \
+#define IMR_ROUND_PAIR(type)                                          \
+  asm("{ .reg .b32 x; cvt.rn." type "x2.f32 x, %2, %1; max.NaN." type \
+      "x2 x, x, %3; "                                                 \
+      "fma.rn." type "x2 %0, x, %4, x; }"                             \
+      : "=r"(pair)                                                    \
       : "f"(low), "f"(high), "r"(floor), "r"(0))
 
 // Rounds two values, and raises them to the pair `floor`. Then x * 0 + x makes an infinity NaN.

@@ -6,7 +6,7 @@ from imr_fast.kernels.variants import Row, Tiles
 
 BETWEEN = {
     "one_kernel": [
-        Row(None, 16, None, Tiles(lines=64, units=32, warps=4, stages=2)),
+        Row(None, 16, None, Tiles(lines=64, units=32, warps=8, stages=2)),
         Row(None, 16, "few", Tiles(lines=32, units=32, warps=4, stages=3)),
         Row(90, 16, None, Tiles(lines=128, units=64, warps=8, stages=2, tma=1)),
         Row(90, 16, "few", Tiles(lines=64, units=64, warps=4, stages=3, tma=1)),

@@ -56,7 +56,7 @@ class Contest:
         return " ".join([self.case.size, *map(str, self.passed)])
 
     def judge(self, choice: Choice, judge: Callable[[Case, Choice, int], Verdict]) -> None:
-        # No kernel is compiled for the size of its batch, so one that fills the card stands for all.
+        # No kernel is compiled for the size of its batch, so a large one stands for all.
         batch = self.batch or dataclasses.replace(self.case, size="many").typical_batch
         verdict = judge(self.case, choice, batch)
         if verdict.failures is not None and (earlier := self.verdict(choice)):

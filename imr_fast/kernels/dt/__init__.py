@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from imr_fast.kernels import plan as plans
-from imr_fast.kernels.dt import library, trial
+from imr_fast.kernels.dt import hopper, library, tiles, trial
 from imr_fast.kernels.dt.cpu import CpuKernels
 from imr_fast.kernels.dt.cuda import CudaKernels
 from imr_fast.kernels.dt.reference import Kernels
@@ -37,16 +37,30 @@ def _has_mma(case: Case) -> bool:
     return case.half and case.card is not None and case.card.capability >= 80
 
 
+def _has_wgmma(case: Case) -> bool:
+    fits = case.half and case.sizes.width <= hopper.MAX_WIDTH
+    if not (fits and case.card is not None and case.card.capability == 90):
+        return False
+    hopper.require(case.device)
+    return True
+
+
+def _on_hopper(chosen: Tiles, weights: Sequence[Tensor], x: Tensor, noise: Noise) -> Kernels:
+    return hopper.HopperKernels("native", weights, x, noise, tile=chosen.lines)
+
+
 def _has_triton(case: Case) -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+_WGMMA = Variant("wgmma", "native", _on_hopper, _has_wgmma)
 _WINOGRAD = Variant("winograd", "native", _Untiled(CpuKernels, "native"), _on_cpu)
 _MMA = Variant("mma", "native", _Untiled(CudaKernels, "native"), _has_mma, ran_on=(90,))
 _REFERENCE = Variant("reference", "reference", _Untiled(Kernels, "reference"))
 DT_LOOP = Operation(
     "dt_loop",
     (
+        _WGMMA,
         Variant(
             "cudnn_scored", "cudnn", _Untiled(library.ScoredCudnnKernels, "triton"), _has_triton
         ),
@@ -57,8 +71,9 @@ DT_LOOP = Operation(
         _REFERENCE,
     ),
     trial.looping,
+    tiles.DT_LOOP,
 )
-DT_STEP = Operation("dt_step", (_MMA, _WINOGRAD, _REFERENCE), trial.stepping)
+DT_STEP = Operation("dt_step", (_WGMMA, _MMA, _WINOGRAD, _REFERENCE), trial.stepping, tiles.DT_STEP)
 
 
 def operations(sizes: trial.Sizes, gradient: bool) -> list[Operation]:

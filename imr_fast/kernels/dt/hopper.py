@@ -179,7 +179,9 @@ class _Layers(torch.autograd.Function):
 
         @functools.cache
         def of_output(at: int) -> Tensor:
-            return grad if at == len(layers) - 1 else layout.from_planes(grads[at], len(weights[at]))
+            return (
+                grad if at == len(layers) - 1 else layout.from_planes(grads[at], len(weights[at]))
+            )
 
         def of_weight(at: int) -> Tensor:
             shape = weights[at].shape

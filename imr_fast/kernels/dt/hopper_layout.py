@@ -57,7 +57,7 @@ class Layout:
         self._x = x
         self._count, _, self._height, self._width = x.shape
         self._pixels = self._count * (self._height + 1) * (self._width + 1)
-        # A tap reaches a row, its gutter and one pixel further. Whole 128 bytes keep stores aligned.
+        # A tap reaches a row, its gutter and one pixel more. Whole 128 bytes keep stores aligned.
         self._margin = -(-(self._width + 2) // 8) * 8
         self._plane = -(-self._pixels // tile) * tile + 2 * self._margin
         inside = x.new_zeros(self._plane, 1, dtype=torch.uint8)
