@@ -1,3 +1,5 @@
+import importlib.util
+
 import numpy as np
 import pytest
 import torch
@@ -17,6 +19,31 @@ def nan_in_fresh_buffers(monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty))
     monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
+
+
+@pytest.fixture(autouse=True)
+def quicker_interpreter(monkeypatch):
+    """It patches the whole language anew at every call of a helper. Once a launch is enough."""
+    if not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    patch, start, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch(*arguments, **constants):
+        patched.clear()
+        try:
+            return start(*arguments, **constants)
+        finally:
+            patched.clear()
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
 
 
 @pytest.fixture

@@ -40,7 +40,12 @@ def named(plan):
     return [tuple(word.split("=")) for word in plan.split()[1:]]
 
 
-@pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
+def case(name):
+    is_small = PLANS[name].startswith(("maze-narrow", "dt-odd"))
+    return pytest.param(PLANS[name], id=name, marks=() if is_small else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("plan", list(map(case, PLANS)))
 def test_conformance(plan, monkeypatch):
     choices = {
         operation: Choice(
@@ -49,6 +54,7 @@ def test_conformance(plan, monkeypatch):
         )
         for operation, name in named(plan)
     }
+    monkeypatch.setattr("imr_fast.kernels.triton.launch.VALUES", 2**17)
     force(monkeypatch, "triton", **choices)
     check(plan.split()[0], "triton", "cpu")
 

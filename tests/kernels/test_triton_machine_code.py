@@ -22,11 +22,13 @@ LOOPS = ["mixing", "swiglu", "attention", "between"]
     ("capability", "dtype", "size", "operations"),
     [
         (90, "bfloat16", "many", list(OPERATIONS)),
-        (90, "float16", "few", [*SIZED, "attention", "dt_loop"]),
-        (80, "float16", "many", list(OPERATIONS)),
+        pytest.param(
+            90, "float16", "few", [*SIZED, "attention", "dt_loop"], marks=pytest.mark.slow
+        ),
+        pytest.param(80, "float16", "many", list(OPERATIONS), marks=pytest.mark.slow),
         (89, "bfloat16", "few", LOOPS),
-        (89, "float32", "many", [*LOOPS, "attention_gradient"]),
-        (120, "bfloat16", "many", list(OPERATIONS)),
+        pytest.param(89, "float32", "many", [*LOOPS, "attention_gradient"], marks=pytest.mark.slow),
+        pytest.param(120, "bfloat16", "many", list(OPERATIONS), marks=pytest.mark.slow),
     ],
 )
 def test_machine_code(capability, dtype, size, operations):

@@ -83,7 +83,7 @@ def _finish_rows(
 def over_rows(kernel: object, x: Tensor, *arguments: object) -> None:
     """Launch a kernel whose programs hold whole rows of x, with eight values for each thread."""
     sizes = lines_of(x, False, cover(x.shape[2]), 0, approximate=x.dtype.itemsize == 2)
-    rows, warps = max(1, 1024 // sizes.padded), min(16, max(4, sizes.padded // 256))
+    rows, warps = max(1, launch.VALUES // sizes.padded), min(16, max(4, sizes.padded // 256))
     programs = triton.cdiv(len(x) * sizes.each, rows)
     launch.launch(kernel, programs, x, *arguments, S=sizes, ROWS=rows, num_warps=warps)
 

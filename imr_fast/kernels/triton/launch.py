@@ -13,6 +13,7 @@ from imr_fast.kernels import cards
 from imr_fast.kernels.variants import Tiles
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+VALUES = 1024  # for each program of a kernel that has no product, and so no tiles
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:

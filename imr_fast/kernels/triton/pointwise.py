@@ -10,10 +10,15 @@ from imr_fast.kernels.triton import launch
 
 @triton.jit(do_not_specialize=["count"])
 def _gate(
-    out: tl.tensor, gate_up: tl.tensor, grad: tl.tensor, count: tl.tensor, INNER: tl.constexpr
+    out: tl.tensor,
+    gate_up: tl.tensor,
+    grad: tl.tensor,
+    count: tl.tensor,
+    INNER: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """silu(gate) * up; or given `grad`, the gradients of gate and up."""
-    unit = tl.program_id(0).to(tl.int64) * 1024 + tl.arange(0, 1024)
+    unit = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     at, mask = unit // INNER * INNER + unit, unit < count.to(tl.int64) * INNER
     gate = tl.load(gate_up + at, mask, 0.0).to(tl.float32)
     up = tl.load(gate_up + at + INNER, mask, 0.0).to(tl.float32)
@@ -28,7 +33,8 @@ def _gate(
 
 def _run_gate(out: Tensor, gate_up: Tensor, grad: Tensor | None) -> Tensor:
     count, inner = gate_up.shape[:-1].numel(), gate_up.shape[-1] // 2
-    launch.launch(_gate, triton.cdiv(count * inner, 1024), out, gate_up, grad, count, INNER=inner)
+    programs = triton.cdiv(count * inner, launch.VALUES)
+    launch.launch(_gate, programs, out, gate_up, grad, count, INNER=inner, BLOCK=launch.VALUES)
     return out
 
 
@@ -71,7 +77,7 @@ def add_norm(x: Tensor, y: Tensor, grad: Tensor | None, size: int, eps: float) -
     """norm(x + y); or given `grad`, the gradient of x + y."""
     out, stride = torch.empty_like(x), x.shape[-1]
     count, columns = x.numel() // stride, triton.next_power_of_2(stride)
-    rows = max(1, min(64, 2048 // columns))
+    rows = max(1, 2 * launch.VALUES // max(32, columns))
     sizes = {"SIZE": size, "STRIDE": stride, "ROWS": rows, "COLUMNS": columns}
     launch.launch(_add_norm, triton.cdiv(count, rows), out, x, y, grad, count, eps, **sizes)
     return out
