@@ -328,7 +328,10 @@ def test_overflow_in_float16_becomes_nan(device, sign):
 
 
 @on("plain")
-@pytest.mark.parametrize(("name", "dtype"), [("dt-odd", BF16), ("dt-odd", FP16), ("dt-128", FP16)])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("dt-odd", BF16), ("dt-odd", FP16), pytest.param("dt-128", FP16, marks=pytest.mark.slow)],
+)
 def test_conformance(device, name, dtype, monkeypatch):
     case = json.loads((FIXTURES / "cases" / "cases.json").read_text())[name]
     expected = np.load(FIXTURES / "cases" / f"{name}.npz")

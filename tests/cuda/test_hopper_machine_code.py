@@ -75,7 +75,8 @@ def test_against_cute():
     wide = r"template <[^>]*>\s*struct MMA_64x160x16_F32(?:B?F16){2}_SS\b.*?\n};"
     Path("wide_operations.h").write_text("\n".join(re.findall(wide, rare, re.S)))
     nvcc("--expt-relaxed-constexpr", "-I.", f"-I{headers}", source, "-o", "compare")
-    assert int(run("./compare").stderr.split()[0]) > 100_000
+    # Two checks for each of the 64 rows of every column, and then the operands.
+    assert int(run("./compare").stderr.split()[0]) > 2 * 64 * sum(COLUMNS)
     code = instructions("compare")
     for size in (f"{columns}_{dtype}" for columns in COLUMNS for dtype in ("F16", "BF16")):
         assert code[f"ours_{size}"] == code[f"cute_{size}"]

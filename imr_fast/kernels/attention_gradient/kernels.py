@@ -133,5 +133,6 @@ def rope(qkv: Tensor, rotation: Tensor, backward: bool) -> Tensor:
     batch, positions, outputs = qkv.shape
     out, count, size = torch.empty_like(qkv), batch * positions, 2 * rotation.shape[-1]
     layout, sign = Qkv(positions, outputs // (3 * size), size, 1.0), -1.0 if backward else 1.0
-    launch.launch(_rope, triton.cdiv(count, 16), out, qkv, rotation, count, SIGN=sign, Q=layout)
+    constants = {"SIGN": sign, "Q": layout, "num_warps": 8}
+    launch.launch(_rope, triton.cdiv(count, 16), out, qkv, rotation, count, **constants)
     return out
