@@ -9,7 +9,7 @@ from statistics import median
 import pytest
 
 from benchmarks import rows as results_file
-from imr_fast.doctor import machine
+from imr_fast.cli.doctor import machine
 
 TIMES, MEMORY = [], []
 

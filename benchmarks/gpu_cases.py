@@ -9,7 +9,7 @@ import torch
 
 import imr_fast
 from benchmarks.plain import PlainDT, PlainEqR
-from imr_fast.data.sources import load_data
+from imr_fast.tasks.sources import load_data
 
 CELLS = {"maze": 900, "sudoku": 81}
 # What compiled autograd kept for one example at K = 4 on an H100. Eager gets twice the room.

@@ -13,7 +13,7 @@ import torch
 
 import imr_fast
 from benchmarks.plain import PlainDT, PlainEqR
-from imr_fast.data.sources import export
+from imr_fast.tasks.sources import export
 
 
 def resident(field):

@@ -15,7 +15,7 @@ from statistics import median
 import torch
 
 from imr_fast import kernels
-from imr_fast.doctor import PAPER_SIZES
+from imr_fast.cli.doctor import PAPER_SIZES
 from imr_fast.kernels import backends, cards
 from imr_fast.kernels.check import child, timing
 from imr_fast.kernels.variants import Case, Choice, Row, Tiles

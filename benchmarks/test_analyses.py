@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import imr_fast
-from imr_fast.data.sources import load_data
+from imr_fast.tasks.sources import load_data
 
 # The model, its data, the examples and the depth. The last 64 steps are watched for their
 # residual, so a deeper evaluation pays less than these.

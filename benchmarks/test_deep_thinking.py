@@ -7,7 +7,7 @@ import torch
 
 import imr_fast
 from benchmarks.plain import PlainDT
-from imr_fast.data.sources import load_data
+from imr_fast.tasks.sources import load_data
 
 PLAIN = {
     "plain eager": {},

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 import imr_fast
 from benchmarks.plain import PlainEqR
+from imr_fast.core.noise import Noise
 from imr_fast.kernels import backends, cards
-from imr_fast.kernels.noise import Noise
 from imr_fast.kernels.triton import launch
 from imr_fast.kernels.workspace import Ending
 

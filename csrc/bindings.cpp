@@ -22,14 +22,15 @@ using In = Pointer<const float>;
 using Out = Pointer<float>;
 using Bytes = Pointer<const uint8_t>;
 using Shape = std::array<int64_t, 3>;
-using Readout = std::tuple<Out, Out, Bytes, Bytes, Pointer<int32_t>>;
+using Readout = std::tuple<Out, Out, Bytes, Bytes, Pointer<const int64_t>, Pointer<int32_t>,
+                           Pointer<int32_t>, Pointer<double>>;
 using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 
 Images to_images(const Shape& shape) { return {shape[0], shape[1], shape[2]}; }
 
 DtReadout to_readout(const Readout& readout) {
-  const auto& [total, last, open, target, flags] = readout;
-  return {total, last, open, target, flags};
+  const auto& [total, last, open, target, terms, flags, wrong, loss] = readout;
+  return {total, last, open, target, terms, flags, wrong, loss};
 }
 
 // The builds that this processor can run, fastest first.
@@ -142,8 +143,7 @@ void bind_hopper(py::module_ module) {
   namespace hopper = cuda::hopper;
   using Layout = std::tuple<Shape, int64_t, int64_t, Bytes, int>;
   using Filter = std::tuple<HalfIn, int, int, int>;
-  using Scoring =
-      std::tuple<int, In, Readout, Pointer<const int64_t>, Pointer<int32_t>, Pointer<double>>;
+  using Scoring = std::tuple<int, In, Readout>;
   static constexpr auto to_layout = [](const Layout& layout) {
     const auto& [shape, margin, plane, inside, tile] = layout;
     return hopper::Layout{to_images(shape), margin, plane, inside, tile};
@@ -153,8 +153,8 @@ void bind_hopper(py::module_ module) {
     return hopper::Filter{packed, inputs, outputs, columns};
   };
   static constexpr auto to_scoring = [](const Scoring& scoring) {
-    const auto& [heads, filters, readout, terms, wrong, loss] = scoring;
-    return hopper::Scoring{heads, filters, to_readout(readout), terms, wrong, loss};
+    const auto& [heads, filters, readout] = scoring;
+    return hopper::Scoring{heads, filters, to_readout(readout)};
   };
 
   module.def("check_device", &hopper::check_device);

@@ -19,7 +19,6 @@ import torch
 import tyro
 
 import imr_fast
-from imr_fast.cli import main as command
 
 Recipe = dict[str, Any]
 
@@ -152,12 +151,11 @@ class Study:
 
     def compare(self, part: str, rows: dict[str, str]) -> None:
         """`rows` maps LABEL:READOUT to a run's name, where {} stands for each seed."""
-        arguments = []
-        for label, name in rows.items():
-            folders = dict.fromkeys(str(self.out / name.format(seed)) for seed in SEEDS)
-            arguments.append(f"{label}={','.join(folders)}")
-        if status := command(["compare", *arguments, "--out", str(self.out / part)]):
-            sys.exit(status)
+        runs = {
+            label: list(dict.fromkeys(self.out / name.format(seed) for seed in SEEDS))
+            for label, name in rows.items()
+        }
+        print(imr_fast.compare(runs, out=self.out / part))
 
 
 def choose_rates(study: Study, pool: Pool) -> dict[str, float]:

@@ -2,12 +2,15 @@
 
 from imr_fast.checkpoints.loading import load
 from imr_fast.checkpoints.own import save
+from imr_fast.core.dynamics import Dynamics
+from imr_fast.core.reasoner import Reasoner
+from imr_fast.core.task import Task
 from imr_fast.engine.module import ImR
-from imr_fast.engine.reasoner import Dynamics, Reasoner
 from imr_fast.engine.rollout import rollout
 from imr_fast.evaluation.run import run_evaluation
 from imr_fast.models.deep_thinking import DeepThinking
 from imr_fast.models.eqr import EqR
+from imr_fast.reports.compare import compare
 from imr_fast.training.optimizers import AdamATan2
 from imr_fast.training.run import run_training
 
@@ -18,6 +21,8 @@ __all__ = [
     "EqR",
     "ImR",
     "Reasoner",
+    "Task",
+    "compare",
     "load",
     "rollout",
     "run_evaluation",

@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import importlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -56,6 +56,14 @@ def add_up(tensor: Tensor) -> Tensor:
     if _active():
         dist.all_reduce(tensor)
     return tensor
+
+
+def share(tensors: Iterable[Tensor]) -> None:
+    """Give every process the first one's values, in place."""
+    for tensor in tensors if _active() else ():
+        shared = tensor.detach().contiguous()
+        dist.broadcast(shared, 0)
+        tensor.detach().copy_(shared)
 
 
 def gather(value: T) -> list[T]:

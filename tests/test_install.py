@@ -71,7 +71,7 @@ def test_with_no_compiler_the_reference_backend_works(clone):
     assert pip("install", clone, "--target", "site", CXX="no-such-compiler").returncode == 0
     assert backend_of_an_evaluation() == "reference"
     assert "without a C++ compiler" in installed(
-        "-c", "import imr_fast.doctor as d; print(d.machine())"
+        "-c", "import imr_fast.cli.doctor as d; print(d.machine())"
     )
 
 

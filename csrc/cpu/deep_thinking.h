@@ -5,18 +5,33 @@
 
 namespace imr::cpu::IMR_ISA {
 
+inline void add_atomically(double* to, double value) {
+  double seen = 0, sum = value;
+  while (!__atomic_compare_exchange(to, &seen, &sum, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    sum = seen + value;
+  }
+}
+
 // Adds the logits of one image at one step to its sum, and scores both readouts.
 inline void record_logits(const DtRun& run, const float* logits, int64_t image, int64_t step,
                           Range mine) {
   const int64_t pixels = run.images.height * run.images.width;
   const DtReadout out = run.readout;
-  int32_t flags = 0;
+  Tally tally{};
+  double loss[2] = {};  // a large image has too many terms for a float
   for (int64_t p = mine.begin; p < mine.end; ++p) {
     const float* pair = logits + p * kChannelMultiple;
-    flags |= record_pixel(out, image, pixels, p, pair[0], pair[1]);
+    const Tally one = record_pixel(out, {step, image, image, pixels, p}, pair[0], pair[1]);
+    tally.add(one);
+    for (int i = 0; i < 2; ++i) loss[i] += one.loss[i];
   }
-  if (flags)
-    __atomic_fetch_or(out.flags + step * run.images.count + image, flags, __ATOMIC_RELAXED);
+  if (!out.target) return;
+  const int64_t at = step * run.images.count + image;
+  __atomic_fetch_or(out.flags + at, tally.flags, __ATOMIC_RELAXED);
+  for (int i = 0; i < 2; ++i) {
+    __atomic_fetch_add(out.wrong + 2 * at + i, tally.wrong[i], __ATOMIC_RELAXED);
+    add_atomically(out.loss + 2 * at + i, loss[i]);
+  }
 }
 
 // Takes a few images through every step, so that their activations stay in cache.

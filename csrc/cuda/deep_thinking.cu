@@ -43,7 +43,7 @@ void run_dt(const DtRun& run, Place place) {
   const Filter* filters = run.filters;
   uint16_t* const a = run.scratch;
   uint16_t* const b = a + images.count * images.height * images.width * filters[0].inputs;
-  DtReadout readout = run.readout;
+  const int blocks_each = pixel_blocks({1, images.height, images.width}, kThreads);
 
   for (int64_t step = 0; step < run.steps; ++step) {
     queue_conv({images, filters[0], run.state, a, run.recall, false}, place);
@@ -51,13 +51,12 @@ void run_dt(const DtRun& run, Place place) {
     queue_conv({images, filters[2], b, a, a, true}, place);
     queue_conv({images, filters[3], a, b, nullptr, true}, place);
     queue_conv({images, filters[4], b, run.state, a, true}, place);
-    if (!readout.total) continue;
+    if (!run.readout.total) continue;
     queue_conv({images, filters[5], run.state, a, nullptr, true}, place);
     queue_conv({images, filters[6], a, b, nullptr, true}, place);
     launch(place.bfloat16 ? readout_kernel<true> : readout_kernel<false>,
-           pixel_blocks(images, kThreads), kThreads, place.stream,
-           Readout{images, filters[7].packed, b, readout});
-    if (readout.flags) readout.flags += images.count;
+           images.count * blocks_each, kThreads, place.stream,
+           Readout{images, filters[7].packed, b, run.readout, step, blocks_each});
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "conv.cuh"
+#include "tally.cuh"
 
 namespace imr::cuda {
 
@@ -9,31 +10,22 @@ struct Readout {
   Images images;
   const uint16_t* filter;  // packed, with kChannelMultiple inputs
   const uint16_t* in;
-  DtReadout out;  // its flags are this step's row
+  DtReadout out;
+  int64_t step;
+  int blocks_each;  // a block stays within one image, so it reports once
 };
 
-struct ReadoutWeights {
+struct ReadoutShared {
   float taps[2][9][8];
+  Tallies<kThreads> tallies;
 };
 
-// One thread for each pixel.
 template <bool Bf16>
-IMR_KERNEL(kThreads)
-readout_kernel(const Readout job) {
-  IMR_SHARED(ReadoutWeights, weights);
-  for (int i = threadIdx.x; i < 2 * 9 * 8; i += kThreads) {
-    weights.taps[i / 72][i / 8 % 9][i % 8] =
-        widen<Bf16>(job.filter[i / 8 * kChannelMultiple + i % 8]);
-  }
-  __syncthreads();
-
+IMR_DEVICE Tally read_pixel(const Readout& job, const ReadoutShared& shared, int image,
+                            int within) {
   const int height = job.images.height, width = job.images.width;
-  const int64_t each = int64_t{height} * width,
-                pixel = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (pixel >= job.images.count * each) return;
-  const int64_t image = pixel / each;
-  const int within = pixel % each, y = within / width, x = within % width;
-
+  const int y = within / width, x = within % width;
+  const int64_t each = int64_t{height} * width, pixel = image * each + within;
   float off = 0, on = 0;
 #pragma unroll
   for (int tap = 0; tap < 9; ++tap) {
@@ -43,13 +35,31 @@ readout_kernel(const Readout job) {
         *reinterpret_cast<const Chunk*>(job.in + (pixel + dy * width + dx) * kChannelMultiple);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      off += in.at<Bf16>(i) * weights.taps[0][tap][i];
-      on += in.at<Bf16>(i) * weights.taps[1][tap][i];
+      off += in.at<Bf16>(i) * shared.taps[0][tap][i];
+      on += in.at<Bf16>(i) * shared.taps[1][tap][i];
     }
   }
-  if (const int32_t flags = record_pixel(job.out, image, each, within, off, on)) {
-    atomicOr(job.out.flags + image, flags);
+  return record_pixel(job.out, {job.step, image, image, each, within}, off, on);
+}
+
+// One thread for each pixel.
+template <bool Bf16>
+IMR_KERNEL(kThreads)
+readout_kernel(const Readout job) {
+  IMR_SHARED(ReadoutShared, shared);
+  for (int i = threadIdx.x; i < 2 * 9 * 8; i += kThreads) {
+    shared.taps[i / 72][i / 8 % 9][i % 8] =
+        widen<Bf16>(job.filter[i / 8 * kChannelMultiple + i % 8]);
   }
+  __syncthreads();
+
+  const int image = blockIdx.x / job.blocks_each;
+  const int within = blockIdx.x % job.blocks_each * kThreads + threadIdx.x;
+  Tally tally{};
+  if (within < job.images.height * job.images.width) {
+    tally = read_pixel<Bf16>(job, shared, image, within);
+  }
+  if (job.out.target) shared.tallies.report(job.out, job.step * job.images.count + image, tally);
 }
 
 }  // namespace imr::cuda

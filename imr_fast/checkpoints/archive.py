@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from imr_fast.errors import InputError
+from imr_fast.models.inert import Inert
 
 MAX_EXPANSION = 200  # torch does not compress, so a file that unpacks to far more is not its own
 
@@ -26,30 +27,6 @@ _STORAGES = {
     "ByteStorage": torch.uint8,
     "BoolStorage": torch.bool,
 }
-
-
-class Inert:
-    """Stands in for any class or function. It keeps its pickled state and does nothing."""
-
-    state: Any = None
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def _ignore(self, *_: Any) -> None:
-        pass
-
-    __setitem__ = __call__ = append = extend = add = _ignore
-
-
-def unwrap(value: Any) -> Any:
-    """The content of one OmegaConf node; any other value as it is."""
-    if isinstance(value, Inert) and isinstance(value.state, dict):
-        return value.state.get("_content", value.state.get("_val", value))
-    return value
 
 
 def _tensor(storage: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:

@@ -2,17 +2,20 @@
 
 import os
 from pathlib import Path
+from typing import Any, TypeVar, overload
 
 import torch
+from torch import nn
 
 from imr_fast.checkpoints import own
 from imr_fast.checkpoints.archive import read_archive
-from imr_fast.checkpoints.upstream_dt import import_dt, import_head_moments
-from imr_fast.checkpoints.upstream_eqr import import_eqr, import_trm
+from imr_fast.core.reasoner import Trainable, trainable
 from imr_fast.errors import InputError, naming
 from imr_fast.files import download
+from imr_fast.models import FAMILIES
 from imr_fast.models.base import Model, check_device
 
+M = TypeVar("M", bound=nn.Module)
 Source = str | os.PathLike[str]
 BUNDLED = {path.stem: path for path in sorted(Path(__file__).parent.glob("bundled/*.safetensors"))}
 
@@ -56,45 +59,90 @@ def is_upstream(path: Path) -> bool:
 
 
 def _import_upstream(path: Path, source: Source, ema: bool) -> Model:
-    content = read_archive(path)
-    if isinstance(content, dict) and "net" in content:
-        return import_dt(content)
-    if isinstance(content, dict) and "model" in content:
-        return import_eqr(content, ema)
-    if isinstance(content, dict) and any(str(key).endswith("H_init") for key in content):
+    def beside(name: str) -> Path:
         if str(source).startswith("hf://"):
-            download(f"{str(source).rpartition('/')[0]}/all_config.yaml")
-        return import_trm(content, path)
+            download(f"{str(source).rpartition('/')[0]}/{name}")
+        return path.with_name(name)
+
+    content = read_archive(path)
+    for family in FAMILIES.values() if isinstance(content, dict) else ():
+        if (model := family.read(content, ema, beside)) is not None:
+            return model
     raise InputError("this is not a checkpoint of EqR, TRM or Deep Thinking")
 
 
+@overload
 def load(
     source: Source,
     *,
-    device: str | torch.device = "cpu",
-    dtype: torch.dtype = torch.float32,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
     ema: bool = True,
-) -> Model:
+    model: None = None,
+) -> Model: ...
+@overload
+def load(
+    source: Source,
+    *,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    ema: bool = True,
+    model: M,
+) -> M: ...
+def load(
+    source: Source,
+    *,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    ema: bool = True,
+    model: nn.Module | None = None,
+) -> nn.Module:
     """Read our checkpoint or an upstream one, and return its model in eval mode.
 
-    `dtype` is that of the arithmetic: parameters stay float32 under a 16-bit one. `ema` picks the
-    averaged weights where the file has them. Nothing named in the file is imported or called.
+    Nothing named in the file is imported or called.
+
+    Args:
+        device: By default the CPU, or where `model` is.
+        dtype: That of the arithmetic; by default float32, or that of `model`. A built-in model's
+            parameters stay float32 under a 16-bit one.
+        ema: Take the averaged weights where the file has them.
+        model: A module to fill and return. Your own model's checkpoint needs one.
     """
-    device, path = check_device(device), locate(source)
+    place = None if device is None else check_device(device)
+    path, inner = locate(source), None if model is None else trainable(model)
     stored = None if is_upstream(path) else own.read(path)
     with naming(path):
-        model = own.restore(*stored, ema) if stored else _import_upstream(path, source, ema)
-    return model.compute_in(dtype).to(device).eval()
+        if inner is None:
+            inner = own.restore(*stored, ema) if stored else _import_upstream(path, source, ema)
+            dtype = dtype or torch.float32
+        else:
+            sections = stored[0] if stored else _sections(_import_upstream(path, source, ema))
+            own.restore_into(inner, sections, ema)
+    if dtype is not None:
+        getattr(inner, "compute_in", inner.to)(dtype)
+    return (inner if model is None else model).to(place).eval()
 
 
-def head_moments(source: Source) -> dict[str, torch.Tensor]:
-    """The Adam state of a Deep Thinking head, where the checkpoint has one."""
+def _sections(model: Trainable) -> own.Sections:
+    return {"model": model.state_dict()}
+
+
+def training_record(source: Source) -> dict[str, Any]:
+    """What the trainer noted in a checkpoint. Empty for any other."""
+    path = locate(source)
+    run = None if is_upstream(path) else own.read(path)[1].get("run")
+    return run if isinstance(run, dict) else {}
+
+
+def adam_moments(source: Source) -> dict[str, torch.Tensor]:
+    """The Adam state in a checkpoint, by weight: all of ours, and the head's of an upstream one."""
     path = locate(source)
     if not is_upstream(path):
         sections, header = own.read(path)
         from_adam = header.get("run", {}).get("settings", {}).get("optimizer") == "adam"
-        moments = sections.get("optimizer", {}) if from_adam else {}
-        return {key: value for key, value in moments.items() if key.startswith("head.")}
+        return sections.get("optimizer", {}) if from_adam else {}
     with naming(path):
         content = read_archive(path)
-        return import_head_moments(content) if "net" in content else {}
+        return {
+            k: v for family in FAMILIES.values() for k, v in family.head_moments(content).items()
+        }

@@ -13,40 +13,44 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from imr_fast.checkpoints.weights import assemble
+from imr_fast.core.reasoner import Trainable, trainable
 from imr_fast.errors import InputError
 from imr_fast.files import check_format, write_bytes
+from imr_fast.models import FAMILIES
 from imr_fast.models.base import Model
-from imr_fast.models.deep_thinking import DeepThinking
-from imr_fast.models.eqr import EqR
+from imr_fast.models.weights import assemble, fill
+from imr_fast.names import name_of
 
 FORMAT = 1
-_KINDS: dict[str, type[Model]] = {"eqr": EqR, "dt": DeepThinking}
+FOREIGN = "module"  # the kind of a model whose code is not ours
 
 Sections = dict[str, dict[str, Tensor]]  # "model", then "ema" and training's own if present
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> int:
     checksum = 0
-    for name in sorted(tensors):
+    for name in sorted(name for name, tensor in tensors.items() if tensor.numel()):
         checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
     return checksum
 
 
-def write(path: Path, model: nn.Module, sections: Sections, notes: dict[str, Any]) -> None:
+def _describe(model: Trainable) -> tuple[str, dict[str, Any]]:
+    for kind, family in FAMILIES.items():
+        if isinstance(model, family.model):
+            config = dataclasses.asdict(model.config)
+            return kind, config | ({"noise": model.noise} if "noise" in config else {})
+    return FOREIGN, {"class": name_of(model)}  # only ever used in messages
+
+
+def write(path: Path, model: Trainable, sections: Sections, notes: dict[str, Any]) -> None:
     """Write the model with further `sections` of tensors and JSON `notes`, atomically."""
-    kind = next((name for name, cls in _KINDS.items() if isinstance(model, cls)), None)
-    if kind is None:
-        raise InputError(
-            f"save takes an EqR or a DeepThinking, not a {type(model).__name__}; "
-            "store any other module through its state_dict()"
-        )
-    config = dataclasses.asdict(model.config)  # type: ignore[call-overload]
-    if "noise" in config:
-        config["noise"] = model.noise
+    (kind, config), weights = _describe(model), model.state_dict()
+    if odd := [name for name, value in weights.items() if not isinstance(value, Tensor)]:
+        raise InputError(f"the model's state holds {odd[0]}, and a checkpoint takes only tensors")
+    # Each name gets a copy, so tied weights need no mark.
     tensors = {
         f"{section}/{name}": tensor.detach().to("cpu", copy=True).contiguous()
-        for section, content in {"model": model.state_dict(), **sections}.items()
+        for section, content in {"model": weights, **sections}.items()
         for name, tensor in content.items()
     }
     header = {
@@ -61,11 +65,7 @@ def write(path: Path, model: nn.Module, sections: Sections, notes: dict[str, Any
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write a model that `load` can read. An earlier file survives a failed write."""
-    while not isinstance(model, Model) and isinstance(
-        inner := getattr(model, "_orig_mod", None) or getattr(model, "module", None), nn.Module
-    ):
-        model = inner  # out of torch.compile's and DDP's wrappers
-    write(Path(path), model, {}, {})
+    write(Path(path), trainable(model), {}, {})
 
 
 def read(path: Path) -> tuple[Sections, dict[str, Any]]:
@@ -88,12 +88,26 @@ def read(path: Path) -> tuple[Sections, dict[str, Any]]:
     return sections, header
 
 
+def _weights(sections: Sections, ema: bool) -> dict[str, Tensor]:
+    return sections.get("model", {}) | (sections.get("ema", {}) if ema else {})
+
+
 def restore(sections: Sections, header: dict[str, Any], ema: bool) -> Model:
     kind, config = header.get("kind"), header.get("config")
-    if not isinstance(kind, str) or kind not in _KINDS or not isinstance(config, dict):
+    if kind == FOREIGN and isinstance(config, dict):
+        raise InputError(
+            f"holds the weights of a {config.get('class')!r}, but not its code, and nothing that a "
+            "file names is imported. Pass a module of that architecture as model=..., or on the "
+            "command line --model package.module:factory"
+        )
+    if not isinstance(kind, str) or kind not in FAMILIES or not isinstance(config, dict):
         raise InputError(f"the checkpoint holds an unknown kind of model, {kind!r}")
-    tensors = sections.get("model", {}) | (sections.get("ema", {}) if ema else {})
     try:
-        return assemble(lambda: _KINDS[kind](**config), tensors)
+        return assemble(lambda: FAMILIES[kind].model(**config), _weights(sections, ema))
     except TypeError as error:
         raise InputError(f"the checkpoint's sizes are damaged ({error})") from error
+
+
+def restore_into(model: Trainable, sections: Sections, ema: bool) -> Trainable:
+    fill(model, _weights(sections, ema))
+    return model

@@ -8,6 +8,7 @@ import numpy as np
 
 from imr_fast.data.dataset import Rows, chunks
 from imr_fast.errors import InputError
+from imr_fast.files import replacing
 
 
 class ArrayFile:
@@ -54,3 +55,8 @@ def check_values(
                 f"{where}: example {first + row} has {chunk[row, *place]} at {place}; "
                 f"expected {expected}"
             )
+
+
+def write_array(path: Path, array: np.ndarray) -> None:
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        np.save(file, array)

@@ -1,31 +1,39 @@
 """ImR: the drop-in module around anyone's step and head."""
 
-import functools
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from imr_fast.core import trees
+from imr_fast.core.dynamics import Dynamics
+from imr_fast.core.loop import Loop, PlainLoop
+from imr_fast.core.noise import Noise
+from imr_fast.core.reasoner import Role, Trainable
+from imr_fast.core.state import State, by_example, per_example
+from imr_fast.engine import closures
 from imr_fast.engine.output import Output
-from imr_fast.engine.reasoner import Dynamics
 from imr_fast.engine.rollout import check_depths, rollout
 from imr_fast.errors import InputError
 from imr_fast.kernels import backends
-from imr_fast.kernels.loop import State
-from imr_fast.kernels.noise import Noise
+from imr_fast.kernels.noise import normal
+from imr_fast.kernels.sums import adder
+
+_PARTS = ("encode", "start", "step", "head", "halt")
 
 
-class ImR(nn.Module):
+class ImR(Trainable):
     """Runs `step(state, x) -> state` to a depth, and averages `head(state) -> logits`.
 
-    The state is a tensor or a tuple of them. `step` and `head` may be modules, which are
-    registered, or any other callables. `start(x) -> state` serves calls that give no state.
-    """
+    x and the state are tensors or pytrees of them, dataclasses included. Each part may be a module,
+    which is registered, or any other callable.
 
-    noise = 0.0
+    Args:
+        start: start(x) -> state serves calls that give no state.
+        encode: encode(x) runs once a rollout, with gradient. `start` and `step` get its result.
+        halt: halt(state) -> (batch,) is averaged like the head, and gives `halt_logit`.
+    """
 
     def __init__(
         self,
@@ -37,14 +45,24 @@ class ImR(nn.Module):
         burn_in: int = 0,
         start: Callable[[Any], State] | None = None,
         lean: bool = True,
+        encode: Callable[[Any], Any] | None = None,
+        halt: Callable[[State], Tensor] | None = None,
     ) -> None:
         super().__init__()
         if not (callable(step) and callable(head)):
             raise InputError("step and head must be modules or other callables")
+        for name, part in (("encode", encode), ("halt", halt)):
+            if part is not None and not callable(part):
+                raise InputError(f"{name} must be a module or another callable")
         # The default of 4 must not get in the way of a depth under 4.
         check_depths(depth, burn_in, None if grad_steps == 4 else grad_steps)
-        self.step, self.head, self.start = step, head, start
+        self.step, self.head, self.start, self.encode, self.halt = step, head, start, encode, halt
         self.depth, self.grad_steps, self.burn_in, self.lean = depth, grad_steps, burn_in, lean
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 1's pickles have neither of these two."""
+        absent = [name for name in ("encode", "halt") if name not in state["_modules"]]
+        super().__setstate__(dict.fromkeys(absent) | state)
 
     def forward(self, x: Any, state: State | None = None, **options: Any) -> Output:
         """Any option of `rollout` can be given, and overrides the module's for this call."""
@@ -57,72 +75,98 @@ class ImR(nn.Module):
     def bind(self, x: Any, noise: Noise, backend: str) -> Dynamics:
         return _Wrapped(self, x, noise, backend)
 
-    def predict(self, logits: Tensor, x: Any) -> Tensor:
-        return logits.argmax(-1)
+    def parameter_roles(self) -> Mapping[Role, Iterable[Tensor]]:
+        head, block = map(closures.parameters_behind, (self.head, self.step))
+        return {"head": head, "block": block}
+
+    def _adopt_closures(self) -> None:
+        """Register what the parts close over, so that it is trained and saved."""
+        for part in _PARTS:
+            for name, item in closures.held_by(getattr(self, part)).items():
+                is_owner = isinstance(item, nn.Module) and self in item.modules()
+                if not is_owner and item not in {*self.modules(), *self.parameters()}:
+                    setattr(self, f"{part}_{name}", item)
 
     def extra_repr(self) -> str:
         return f"depth={self.depth}, grad_steps={self.grad_steps}, burn_in={self.burn_in}"
 
 
-def _modules_behind(function: object) -> list[nn.Module]:
-    """The modules that a callable is, is a method of, or names."""
-    if isinstance(function, nn.Module):
-        return [function]
-    held: list[object] = []
-    if isinstance(function, functools.partial):
-        held = [*_modules_behind(function.func), *function.args, *function.keywords.values()]
-    elif inspect.ismethod(function):
-        held = [function.__self__]
-    elif inspect.isfunction(function):
-        names = inspect.getclosurevars(function)
-        held = [*names.nonlocals.values(), *names.globals.values(), *(function.__defaults__ or ())]
-    return [item for item in tree_leaves(held) if isinstance(item, nn.Module)]
+def _kinds(state: State) -> list[str]:
+    return [type(leaf).__name__ for leaf in trees.named_leaves(state).values()]
 
 
 class _Wrapped(Dynamics):
     def __init__(self, module: ImR, x: Any, noise: Noise, backend: str) -> None:
         self._module, self._x, self._noise = module, x, noise
-        self._step, self._head = module.step, module.head
+        self._encode, self._step = module.encode, module.step
+        self._head, self._halt = module.head, module.halt
         self.backend = backend
 
     def compile_with(self, wrap: Callable[[Any], Any]) -> None:
-        step, head = self._step, self._head
-        self._step, self._head = wrap(step), wrap(head)
+        self._step, self._head = wrap(self._step), wrap(self._head)
+        self._encode, self._halt = (f if f is None else wrap(f) for f in (self._encode, self._halt))
 
     def start(self, state: State | None) -> State:
+        module = self._module
+        if self._encode is not None:
+            self._x, self._encode = self._encode(self._x), None
         if state is None:
-            if self._module.start is None:
+            if module.start is None:
                 raise InputError("no starting state: call module(x, state), or give ImR a `start`")
-            state = self._module.start(self._x)
-        parts = tree_leaves(state)
+            state = module.start(self._x)
+        parts = [leaf for leaf in trees.named_leaves(state).values() if leaf is not None]
         if not parts or not all(isinstance(part, Tensor) for part in parts):
-            raise InputError("the state must be a tensor or a tuple of tensors")
+            raise InputError(
+                "the state must be a tensor or a tuple, dict or dataclass of tensors; "
+                f"it holds {_kinds(state)}"
+            )
         self._parts = len(parts)
         self.backend = backends.choose("module", self.backend, parts[0])
-        self.modules = _modules_behind(self._module.step) + _modules_behind(self._module.head)
+        self.modules = closures.modules_behind(module.step, module.head, module.halt)
         return state
 
     def substep(self, state: State, index: int) -> State:
         if torch.is_grad_enabled():
             # A step may write to its argument, which the caller or recomputation still needs.
-            state = tree_map_only(Tensor, Tensor.clone, state)
-        parts, layout = tree_flatten(self._step(state, self._x))
-        if len(parts) != self._parts or not all(isinstance(p, Tensor) for p in parts):
+            state = trees.map_tensors(Tensor.clone, state)
+        state = self._step(state, self._x)
+        parts = [leaf for leaf in trees.named_leaves(state).values() if leaf is not None]
+        if len(parts) != self._parts or not all(isinstance(part, Tensor) for part in parts):
             raise InputError(
                 f"step must return a state like the one it is given, {self._parts} tensor(s); "
-                f"it returned {[type(part).__name__ for part in parts]}"
+                f"it returned {_kinds(state)}"
             )
-        if self._noise.scale:
-            parts = [
-                self._noise.add_to(part, index * len(parts) + i)
-                if part.is_floating_point()
-                else part
-                for i, part in enumerate(parts)
-            ]
-        return tree_unflatten(parts, layout)
+        if not self._noise.scale:
+            return state
+        streams = iter(range(index * len(parts), (index + 1) * len(parts)))
+
+        def noisy(part: Tensor) -> Tensor:
+            stream = next(streams)
+            if not part.is_floating_point():
+                return part
+            return self._noise.add_to(part, stream, normal=normal)
+
+        return trees.map_tensors(noisy, state)
 
     def observe(self, state: State) -> Tensor:
         logits = self._head(state)
         if not isinstance(logits, Tensor):
             raise InputError(f"head must return one tensor, not a {type(logits).__name__}")
-        return logits
+        if self._halt is None:
+            return logits
+        halt = self._halt(state)
+        if not isinstance(halt, Tensor) or halt.shape not in ((len(logits),), (len(logits), 1)):
+            found = tuple(halt.shape) if isinstance(halt, Tensor) else type(halt).__name__
+            raise InputError(f"halt must return one logit for each example, not {found}")
+        # It rides in a further column, so that one sum serves both.
+        logits = logits.unsqueeze(1)
+        column = per_example(halt.flatten(), logits).expand(*logits.shape[:-1], 1)
+        return torch.cat([logits, column], -1)
+
+    def readout(self, mean: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self._halt is None:
+            return mean, None
+        return mean[..., :-1].squeeze(1).contiguous(), by_example(mean)[:, -1].contiguous()
+
+    def loop(self, state: State) -> Loop:
+        return PlainLoop(self.step, self.observe, state, adder(self.backend))

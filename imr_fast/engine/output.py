@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from imr_fast.kernels.loop import State, wide
+from imr_fast.core import trees
+from imr_fast.core.state import State, wide
 
 
 @dataclass
@@ -39,8 +40,8 @@ _pytree.register_pytree_node(Output, _flatten, _unflatten, serialized_type_name=
 def finite_rows(logits: Tensor, state: State) -> Tensor:
     """For each row of `logits`, whether it and its part of the state are finite."""
     finite = torch.ones(logits.shape[:1], dtype=torch.bool, device=logits.device)
-    for part in [logits, *_pytree.tree_leaves(state)]:
-        if isinstance(part, Tensor) and part.is_floating_point():
+    for part in [logits, *trees.tensors(state)]:
+        if part.is_floating_point():
             # A sum carries any NaN or infinity, and needs no temporary of the state's size.
             rows = part.detach().unsqueeze(-1)
             first = 1 if logits.dim() and part.shape[:1] == logits.shape[:1] else 0

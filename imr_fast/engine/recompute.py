@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
+from imr_fast.core import trees
 from imr_fast.engine.heap import release_holes
 
 
@@ -28,7 +28,7 @@ class Snapshot:
     """
 
     def __init__(self, modules: Sequence[nn.Module], state: Any) -> None:
-        devices = {part.device for part in tree_leaves(state) if isinstance(part, Tensor)}
+        devices = {part.device for part in trees.tensors(state)}
         self._devices = [device for device in devices if device.type != "cpu"]
         self._modules = list({module: None for root in modules for module in root.modules()})
         self._autocast = {
@@ -77,12 +77,12 @@ def recomputed(
 ) -> Any:
     """function(argument), keeping only the argument for the backward pass."""
     # Flat, because an enclosing recomputation can drop only the tensors that it sees.
-    leaves, layout = tree_flatten(argument)
+    leaves, rebuild = trees.flatten(argument)
 
     def flat(*leaves: Any) -> Any:
         if not torch.compiler.is_compiling():
             release_holes(list(leaves))
-        return function(tree_unflatten(leaves, layout))
+        return function(rebuild(leaves))
 
     if modules is None:
         return checkpoint(flat, *leaves, use_reentrant=False, preserve_rng_state=False)

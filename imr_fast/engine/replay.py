@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imr_fast.engine.reasoner import Dynamics
+from imr_fast.core.dynamics import Dynamics
+from imr_fast.core.state import State, copy_state
 from imr_fast.engine.recompute import Snapshot, no_gradient
-from imr_fast.kernels.loop import State, copy_state
 
 
-def _nodes(tensor: Tensor) -> list[Any]:
+def graph_nodes(tensor: Tensor) -> list[Any]:
     """The autograd graph behind `tensor`. Its leaves include a closure's parameters."""
     found: dict[Any, None] = {}
     waiting = [tensor.grad_fn]
@@ -36,7 +36,7 @@ class Replay:
     def attach(self, total: Tensor, state: State) -> Tensor:
         """`total` with its gradient. `state` is any state of the trajectory."""
         with self._snapshot:
-            once, twice = (_nodes(self._dynamics.observe(copy_state(state))) for _ in range(2))
+            once, twice = (graph_nodes(self._dynamics.observe(copy_state(state))) for _ in range(2))
         weights = [node.variable for node in once if hasattr(node, "variable")]
         # Nodes in both graphs belong to weights that were computed outside, and are needed again.
         self._retain = any(not hasattr(node, "variable") for node in set(once) & set(twice))

@@ -5,15 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from imr_fast.core.reasoner import Reasoner
+from imr_fast.core.state import State
 from imr_fast.engine.interop import Compiler, involve_parameters, outside_graph
-from imr_fast.engine.output import Output, finite_rows
-from imr_fast.engine.reasoner import Dynamics, Reasoner
-from imr_fast.engine.unroll import Plan, unroll
+from imr_fast.engine.output import Output
+from imr_fast.engine.trajectory import Trajectory
+from imr_fast.engine.unroll import Plan
 from imr_fast.errors import InputError, check_count, check_number
-from imr_fast.kernels.loop import State, copy_state
-from imr_fast.kernels.noise import Noise
 
 MAX_DEPTH = 10_000_000
 
@@ -66,37 +65,27 @@ def rollout(
     check_number("noise", noise)
     plan = Plan(depth, burn_in, grad_steps if torch.is_grad_enabled() else None, lean, detach)
 
-    randomness = Noise(float(noise), generator, seeds)
+    options = {"seeds": seeds, "generator": generator, "noise": float(noise), "backend": backend}
     # A traceable model's steps without gradient are one operator. Other loops would be unrolled.
     if torch.compiler.is_compiling() and not getattr(model, "traceable", False):
-        return outside_graph(_start, model, x, state, plan, randomness, backend)
-    return _start(None, model, x, state, plan, randomness, backend)
+        return outside_graph(_run, model, x, state, plan, options)
+    return _run(None, model, x, state, plan, options)
 
 
-def _start(
+def _run(
     compiler: Compiler | None,
     model: Reasoner,
     x: Any,
     state: State | None,
     plan: Plan,
-    noise: Noise,
-    backend: str,
+    options: dict[str, Any],
 ) -> Output:
+    trajectory = Trajectory(model, x, state=state, **options)
     with torch.set_grad_enabled(plan.grad_steps is not None):
-        dynamics = model.bind(x, noise, backend)
         if compiler is not None:
-            dynamics.compile_with(compiler)
-        return _run(dynamics, model, state, plan)
-
-
-def _run(dynamics: Dynamics, model: Reasoner, state: State | None, plan: Plan) -> Output:
-    state, total, last = unroll(dynamics, dynamics.start(state), plan)
-    assert total is not None and last is not None  # burn_in < depth
-    mean_logits, halt_logit = dynamics.readout(total / (plan.depth - plan.burn_in))
-    last_logits, _ = dynamics.readout(last.to(total.dtype, copy=True))
-    finite = finite_rows(mean_logits, state)
-    state = copy_state(state) if plan.detach else tree_map_only(Tensor, Tensor.clone, state)
-    out = Output(mean_logits, last_logits, halt_logit, state, dynamics.backend, finite)
+            trajectory.dynamics.compile_with(compiler)
+        out = trajectory.unroll(plan)
+    finite = out.finite
     if plan.grad_steps is not None:
         involve_parameters(model, out)
     if can_read(finite) and not finite.all():
@@ -104,7 +93,7 @@ def _run(dynamics: Dynamics, model: Reasoner, state: State | None, plan: Plan) -
             f"the state of {int((~finite).sum())} of {finite.numel()} examples turned non-finite "
             f"(NaN or overflow) within depth {plan.depth}; out.finite says which",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=3,
         )
     return out
 

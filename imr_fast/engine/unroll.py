@@ -6,10 +6,10 @@ from functools import partial
 
 from torch import Tensor
 
-from imr_fast.engine.reasoner import Dynamics
+from imr_fast.core.dynamics import Dynamics
+from imr_fast.core.state import State, copy_state, wide
 from imr_fast.engine.recompute import no_gradient, recomputed
 from imr_fast.engine.replay import Replay
-from imr_fast.kernels.loop import State, copy_state, wide
 
 # From this many steps with gradient, about √K segments are recomputed as wholes too.
 NEST_FROM = 50

@@ -1,1 +1,1 @@
-"""Accuracy and stability over depth, streamed so that no trajectory is stored."""
+"""Computing a report. A batch goes one way: fitting, share, schedule, window, ending, results."""

@@ -10,6 +10,8 @@ from imr_fast.errors import InputError, check_count, check_number
 class Options:
     depth: int = 512
     """Recurrent updates for each example."""
+    burn_in: int | None = None
+    """Updates left out of the mean; by default the model's own, or else 0."""
     limit: int | None = None
     """Keep the first N examples of each size."""
     split: str = "test"
@@ -46,7 +48,7 @@ class Options:
     """Replace a different evaluation in the output folder."""
 
     def __post_init__(self) -> None:
-        check_depths(self.depth, 0, None)
+        check_depths(self.depth, self.burn_in or 0, None)
         check_number("noise", self.noise)
         check_count("seed", self.seed, 0, 2**63 - 1)
         check_count("window", self.window, 2, 10_000)

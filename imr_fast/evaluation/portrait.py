@@ -1,43 +1,31 @@
 """One example up close: its trajectory's principal components (appendix B.5), and predictions."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from imr_fast.data.dataset import Part
-from imr_fast.engine.reasoner import Reasoner
+from imr_fast.core import trees
+from imr_fast.core.answers import Answers
+from imr_fast.core.reasoner import device_of
+from imr_fast.core.state import copy_state
+from imr_fast.data.dataset import DataSet, Part
+from imr_fast.engine.trajectory import Trajectory
+from imr_fast.evaluation import precision
 from imr_fast.evaluation.batch import Batch
-from imr_fast.evaluation.options import Options
+from imr_fast.evaluation.job import Job
 from imr_fast.evaluation.track import Track
+from imr_fast.kernels import cards
+from imr_fast.reports.portrait import Plane, Portrait
+from imr_fast.reports.report import Row
 
+DEEPEST = 128
 SKETCH = 2048  # buckets that a state is summed into, to find its principal components
 REGION_GRID = 20
-
-
-@dataclass
-class Plane:
-    """The first two principal components of the states from depth `first` on."""
-
-    first: int
-    path: np.ndarray  # (states, 2)
-    explained: np.ndarray  # the share of the variance on each axis
-    axes: tuple[np.ndarray, np.ndarray]
-    regions: np.ndarray  # whether the head is right at each point of a grid
-
-
-@dataclass
-class Portrait:
-    x: np.ndarray
-    target: np.ndarray
-    predictions: dict[int, dict[str, np.ndarray]]  # by depth, then by readout
-    correct: dict[str, list[bool]]  # by readout, at depths 1, 2, ...
-    planes: list[Plane]
 
 
 class _Components:
@@ -60,7 +48,7 @@ class _Components:
     @functools.cached_property
     def _scores(self) -> Tensor:
         sketches = torch.stack(self._sketches)
-        return torch.linalg.svd(sketches - sketches.mean(0), full_matrices=False).U[:, :2]
+        return F.pad(torch.linalg.svd(sketches - sketches.mean(0), False).U, (0, 1))[:, :2]
 
     def weigh(self, state: Tensor, depth: int) -> None:
         self._centre += state / len(self._scores)
@@ -74,71 +62,91 @@ class _Components:
         self._points.append((state - self._centre) @ self._directions)
         self._variance += float((state - self._centre).square().sum())
 
-    def plane(self, batch: Batch) -> Plane:
+    def plane(self, is_right: Callable[[Tensor], bool]) -> Plane:
         path = torch.stack(self._points).numpy()
         margin = 0.1 * np.ptp(path, axis=0) + 1e-6
         across, up = np.linspace(path.min(0) - margin, path.max(0) + margin, REGION_GRID).T
         regions = [
-            [
-                _is_right(batch, self._centre + self._directions @ torch.tensor([a, b]))
-                for a in across
-            ]
+            [is_right(self._centre + self._directions @ torch.tensor([a, b])) for a in across]
             for b in up
         ]
         explained = np.square(path).sum(0) / self._variance
         return Plane(self.first, path, explained, (across, up), np.array(regions))
 
 
-def _replay(
-    model: Reasoner, options: Options, part: Part, index: int, depth: int
-) -> Iterator[Batch]:
+def _replay(job: Job, part: Part, index: int, depth: int) -> Iterator[Batch]:
     """The evaluation's own trajectory, at depths 0 to `depth`."""
-    batch = Batch.start(model, options, part, [Track(index, 0)])
-    batch.begin_window()
+    batch = Batch.start(job, part, [Track(index, 0)])
     yield batch
     for reached in range(1, depth + 1):
-        batch.score(1)
+        batch.trajectory.advance(1)
         yield batch
         batch.tracks[0].depth = reached
-        if (options.depth - reached) % options.window == 0:
-            batch.end_window()
-            batch.begin_window()
+        if (job.options.depth - reached) % job.options.window == 0:
+            batch.begin_window(job)
 
 
-def _vector(batch: Batch) -> Tensor:
-    return batch.dynamics.watched(batch.loop.state).flatten().double().cpu().nan_to_num(0, 0, 0)
+def _vector(trajectory: Trajectory) -> Tensor:
+    watched = trajectory.dynamics.watched(trajectory.loop.state)
+    return watched.flatten().double().cpu().nan_to_num(0, 0, 0)
 
 
-def portray(
-    model: Reasoner, options: Options, part: Part, index: int, depths: list[int]
-) -> Portrait:
+def _is_right(trajectory: Trajectory, answers: Answers, vector: Tensor) -> bool:
+    """Whether the head is right on the last state with its watched part set to `vector`."""
+    dynamics, state = trajectory.dynamics, copy_state(trajectory.loop.state)
+    watched = dynamics.watched(state)
+    watched.copy_(vector.view(watched.shape))
+    assert trajectory.loop.total is not None
+    logits = dynamics.readout(dynamics.observe(state).to(trajectory.loop.total.dtype))[0]
+    return not answers.differences(answers.predict(logits))
+
+
+def portray(job: Job, part: Part, index: int, depths: list[int], title: str = "") -> Portrait:
     depth = max(depths)
-    predictions: dict[int, dict[str, np.ndarray]] = {}
+    predictions: dict[int, dict[str, Tensor]] = {}
     correct: dict[str, list[bool]] = {"mean": [], "last": []}
     spans: list[_Components] = []
     for take in (_Components.sketch, _Components.weigh, _Components.project):
-        for reached, batch in enumerate(_replay(model, options, part, index, depth)):
-            state = _vector(batch)
+        for reached, batch in enumerate(_replay(job, part, index, depth)):
+            trajectory, answers = batch.trajectory, batch.answers(job)
+            state = _vector(trajectory)
             # The transient dominates the whole trajectory, so its second half gets its own plane.
             spans = spans or [_Components(first, len(state)) for first in (0, depth // 2)]
             for span in spans:
                 if reached >= span.first:
                     take(span, state, reached)
             if reached and take is _Components.sketch:
-                for name, logits in (("mean", batch.read_mean()[0]), ("last", batch.last_logits())):
-                    prediction = batch.predict(logits)
-                    correct[name].append(torch.equal(prediction, batch.carried["target"]))
+                both = {"mean": trajectory.mean()[0], "last": trajectory.last_logits()}
+                for name, logits in both.items():
+                    prediction = answers.predict(logits)
+                    correct[name].append(not answers.differences(prediction))
                     if reached in depths:
-                        predictions.setdefault(reached, {})[name] = prediction[0].cpu().numpy()
-    x, target = (batch.carried[name][0].cpu().numpy() for name in ("x", "target"))
-    return Portrait(x, target, predictions, correct, [span.plane(batch) for span in spans])
+                        predictions.setdefault(reached, {})[name] = prediction[0].cpu().clone()
+    planes = [span.plane(functools.partial(_is_right, trajectory, answers)) for span in spans]
+    return Portrait(title, *trees.select(part.batch([index]), 0), predictions, correct, planes)
 
 
-def _is_right(batch: Batch, vector: Tensor) -> bool:
-    """Whether the head is right on the last state with its watched part set to `vector`."""
-    dynamics, state = batch.dynamics, tree_map(Tensor.clone, batch.loop.state)
-    watched = dynamics.watched(state)
-    watched.copy_(vector.view(watched.shape))
-    assert batch.loop.total is not None
-    logits = dynamics.readout(dynamics.observe(state).to(batch.loop.total.dtype))[0]
-    return torch.equal(batch.predict(logits), batch.carried["target"])
+def portrait_for(job: Job, data: DataSet, rows: list[Row]) -> Portrait | None:
+    """Of the example that was asked for, or else of a small one that shows what the mean is for."""
+    options, example = job.options, job.options.picture_example
+    if example is None:
+        example = max(
+            rows[: len(data.parts[0])],
+            key=lambda row: (row.finite, row.last_stability == "unstable", row.mean_correct),
+        ).example
+    if not rows[example].finite:
+        return None
+    index = example
+    for part in data.parts:
+        if index < len(part):
+            break
+        index -= len(part)
+    usual = [max(1, round(min(options.depth, DEEPEST) ** (n / 4))) for n in range(1, 5)]
+    what = part, index, list(options.picture_depths) or usual, f"Example {example}"
+    plain = dataclasses.replace(job, options=dataclasses.replace(options, backend="reference"))
+    if rows[example].rerun_in_float32:
+        with precision.in_float32(job.model) as wide:
+            return portray(dataclasses.replace(plain, model=wide), *what)
+    # Checking the kernels for a batch of one would take longer than the drawing.
+    unchecked = options.backend == "auto" and cards.card_of(device_of(job.model))
+    return portray(plain if unchecked else job, *what)

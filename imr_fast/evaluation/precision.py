@@ -8,11 +8,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from imr_fast.evaluation.batch import device_of
+from imr_fast.core.reasoner import Reasoner, device_of
 from imr_fast.kernels import cards
 
 # It runs float32 on every device, as a named backend may not, and needs no check at first use.
 RERUN_BACKEND = "reference"
+
+
+def compute_in(
+    model: nn.Module, dtype: torch.dtype | None
+) -> contextlib.AbstractContextManager[Any]:
+    """Set a model's precision, or with None leave it. Run the model within the result.
+
+    Another's model gets 16 bits by autocast.
+    """
+    if dtype is not None and dtype.itemsize == 2 and not hasattr(model, "compute_in"):
+        return torch.autocast(device_of(model).type, dtype)
+    if dtype is not None:
+        getattr(model, "compute_in", model.to)(dtype)
+    return contextlib.nullcontext()
 
 
 def can_rerun(model: object) -> bool:
@@ -21,10 +35,10 @@ def can_rerun(model: object) -> bool:
 
 
 @contextlib.contextmanager
-def in_float32(model: Any) -> Iterator[Any]:
+def in_float32(model: Reasoner) -> Iterator[Reasoner]:
     """A copy of the model that computes in float32, even under the caller's autocast."""
     wide = copy.deepcopy(model)
-    wide.compute_in(torch.float32)
+    wide.compute_in(torch.float32)  # type: ignore[attr-defined]
     with torch.autocast(device_of(model).type, enabled=False):
         yield wide
 

@@ -13,8 +13,9 @@ from imr_fast.evaluation.options import Options
 from imr_fast.evaluation.results import Results
 from imr_fast.files import check_format, read_json, write_text
 
-FORMAT = 2  # 1 knew no reruns, backends or TF32
+FORMAT = 2  # 1 knew no reruns, backends, TF32, or curves but the accuracy
 SECONDS_BETWEEN_SAVES = 10.0
+_BEFORE_THEY_EXISTED: dict[str, Any] = {"burn_in": 0, "metric_names": [], "group_names": []}
 _PRECISIONS = ("float32", "bfloat16", "float16", "float64")
 
 
@@ -42,6 +43,7 @@ class Progress:
         return _progress_files(self._folder)
 
     def _check_same(self, path: Path, stored: dict[str, Any]) -> None:
+        stored = _BEFORE_THEY_EXISTED | {"task": self._identity["task"]} | stored
         if differing := [key for key, value in self._identity.items() if stored.get(key) != value]:
             raise InputError(
                 f"{path}: belongs to an evaluation with another {differing[0]}; "
@@ -63,7 +65,7 @@ class Progress:
             self._check_same(path, stored)
             try:
                 found = Results.from_json(stored)
-            except (KeyError, TypeError, ValueError) as error:
+            except (LookupError, TypeError, ValueError) as error:
                 raise InputError(f"{path}: is damaged ({error}); delete it") from error
             # An overlap means that an earlier start merged this file, and died before deleting it.
             if {row.example for row in results.rows}.isdisjoint(row.example for row in found.rows):

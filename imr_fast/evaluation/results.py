@@ -1,152 +1,86 @@
-"""One row for each example, and the counts behind the accuracy curves."""
+"""One row for each example, and the sums behind the curves."""
 
-import collections
 import dataclasses
-import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 
-from imr_fast.data import rules
-from imr_fast.data.dataset import DataSet, Part
-from imr_fast.engine.reasoner import Reasoner
-from imr_fast.evaluation.track import FIXED_BELOW, Track
-from imr_fast.kernels import flags
+from imr_fast.core.answers import Answers
+from imr_fast.core.flags import NON_FINITE
+from imr_fast.evaluation.describing import WRONG_FLAGS
+from imr_fast.evaluation.groups import Value
+from imr_fast.evaluation.job import LOSS, WRONG
+from imr_fast.evaluation.track import Track
+from imr_fast.reports.report import Row
 
-READOUTS = {
-    "mean": (flags.MEAN_WRONG, flags.MEAN_CHANGED),
-    "last": (flags.LAST_WRONG, flags.LAST_CHANGED),
-}
-STABILITY = ("stable_correct", "stable_incorrect", "unstable")
-SELECTIONS = ("vote", "convergence", "pooled", "any")
+Key = tuple[str, Value]  # a group's name and value
+EVERYONE: Key = ("", None)
+CURVES = ("accuracy", "cell_accuracy", "loss")  # and then the user's metrics
 
 
-@dataclass(slots=True)
-class Row:
-    """One line of examples.csv. docs/formats.md describes the columns."""
-
-    example: int
-    size: int | None
-    start_degree: int | None
-    updates: int
-    finite: bool
-    stopped_by: str | None
-    stopped_at: int | None
-    mean_correct: bool = False
-    last_correct: bool = False
-    mean_valid: bool | None = None
-    last_valid: bool | None = None
-    mean_stability: str = "non_finite"
-    last_stability: str = "non_finite"
-    mean_settled_at: int | None = None
-    last_settled_at: int | None = None
-    mean_answer: str | None = None
-    last_answer: str | None = None
-    residual: float | None = None
-    fixed: bool | None = None
-    period: int | None = None
-    max_confidence_correct: bool | None = None
-    vote_correct: bool | None = None
-    convergence_correct: bool | None = None
-    pooled_correct: bool | None = None
-    any_correct: bool | None = None
-    rerun_in_float32: bool = False
+def keys_of(row: Row) -> list[Key]:
+    groups = {"size": row.size, "start_degree": row.start_degree, **row.groups}
+    return [EVERYONE, *((name, value) for name, value in groups.items() if value is not None)]
 
 
-def describe(
-    model: Reasoner, data: DataSet, part: Part, example: int, tracks: list[Track], window: int
-) -> Row:
-    """The row of one example. The first of its restarts, `tracks`, gives the main figures."""
-    track = tracks[0]
-    x, target = part.batch(slice(track.index, track.index + 1))
-    degree = rules.start_degree(data.kind, x[0].numpy())
-    updates = sum(restart.depth for restart in tracks)
-    stops = [(restart.stopped_by, restart.depth) for restart in tracks if restart.stopped_by]
-    first_stop = min(stops, key=lambda stop: stop[1], default=(None, None))
-    row = Row(example, part.size, degree, updates, track.finite, *first_stop)
-    if len(tracks) > 1:
-        _select_among_restarts(row, model, x, target[0].numpy(), tracks)
-    if "max_confidence" in track.answers:
-        correct = np.array_equal(track.answers["max_confidence"], target[0])
-        row.max_confidence_correct = track.finite and correct
-    if not track.finite:
-        return row
+def _sums(track: Track, answers: Answers) -> np.ndarray:
+    """(curves, 3, depth): for the mean readout, for the last, and what both are shares of.
 
-    row.residual = float(track.residuals.max())
-    row.fixed, row.period = row.residual < FIXED_BELOW, track.period
-    for name, (wrong, changed) in READOUTS.items():
-        answer = track.answers[name]
-        correct = not track.flags[-1] & wrong
-        changes = np.flatnonzero(track.flags[1:] & changed)
-        settled_at = int(changes[-1]) + 2 if len(changes) else 1
-        stable = settled_at <= len(track.flags) - window + 1
-        facts = {
-            "correct": correct,
-            "valid": rules.is_valid(data.kind, x[0].numpy(), answer),
-            "stability": STABILITY[(not correct) if stable else 2],
-            "settled_at": settled_at,
-            # The letter keeps a spreadsheet from reading the digest as a number.
-            "answer": "h" + hashlib.sha256(answer.astype("<i8").tobytes()).hexdigest()[:15],
-        }
-        for key, value in facts.items():
-            setattr(row, f"{name}_{key}", value)
-    return row
-
-
-def _select_among_restarts(
-    row: Row, model: Reasoner, x: torch.Tensor, target: np.ndarray, tracks: list[Track]
-) -> None:
-    finite = [track for track in tracks if track.finite]
-    chosen = {}
-    if finite:
-        answers = [track.answers["mean"] for track in finite]
-        votes = collections.Counter(answer.tobytes() for answer in answers)
-        logits = [track.mean_logits for track in finite if track.mean_logits is not None]
-        pooled = model.predict(torch.stack(logits).mean(0), x)[0].numpy()
-        chosen = {
-            "vote": [max(answers, key=lambda answer: votes[answer.tobytes()])],
-            "convergence": [min(finite, key=lambda t: t.logit_changes.mean()).answers["mean"]],
-            "pooled": [np.where(target < 0, target, pooled)],
-            "any": answers,
-        }
-    for name in SELECTIONS:
-        correct = any(np.array_equal(answer, target) for answer in chosen.get(name, []))
-        setattr(row, f"{name}_correct", correct)
+    Once non-finite, an example has every cell wrong, and is left out of the loss and the metrics.
+    """
+    measures = track.measures.transpose(1, 2, 0).astype(np.float64)
+    finite, cells = track.flags & NON_FINITE == 0, int(answers.scored.sum())
+    sums = np.ones((1 + len(measures), 3, len(finite)))
+    sums[0, :2] = [track.flags & wrong == 0 for wrong in WRONG_FLAGS]
+    sums[1:, :2] = measures
+    sums[1 + WRONG, :2], sums[1 + WRONG, 2] = cells - measures[WRONG], cells
+    sums[1 + LOSS, 2] = float(answers.weight)
+    sums[:, :2, ~finite] = sums[1 + LOSS :, 2, ~finite] = 0
+    return sums
 
 
 @dataclass
 class Results:
     rows: list[Row] = field(default_factory=list)
-    # By (size, start degree): how many examples each readout has right at each depth.
-    correct: dict[tuple[int | None, int | None], np.ndarray] = field(default_factory=dict)
+    sums: dict[Key, np.ndarray] = field(default_factory=dict)
     backends: set[str] = field(default_factory=set)
     tf32: bool | None = False  # whether any row was computed in TF32; None where that is not known
 
-    def add(self, row: Row, track: Track, tf32: bool) -> None:
-        right = [track.flags & (wrong | flags.NON_FINITE) == 0 for wrong, _ in READOUTS.values()]
-        correct = {(row.size, row.start_degree): np.array(right, np.int64)}
-        self.merge(Results([row], correct, tf32=tf32))
+    def add(self, row: Row, track: Track, answers: Answers, tf32: bool) -> None:
+        self.merge(Results([row], dict.fromkeys(keys_of(row), _sums(track, answers)), tf32=tf32))
 
     def merge(self, other: "Results") -> None:
         self.rows += other.rows
         self.backends |= other.backends
         if other.rows and not self.tf32 and other.tf32 is not False:
             self.tf32 = other.tf32
-        for key, counts in other.correct.items():
-            self.correct[key] = self.correct.get(key, 0) + counts
+        for key, sums in other.sums.items():
+            self.sums[key] = self.sums.get(key, 0) + sums
 
     def to_json(self) -> dict[str, Any]:
         return {
             "rows": [dataclasses.asdict(row) for row in self.rows],
-            "correct": [[*key, counts.tolist()] for key, counts in self.correct.items()],
+            "sums": [[*key, sums.tolist()] for key, sums in self.sums.items()],
             "backends": sorted(self.backends),
             "tf32": self.tf32,
         }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Results":
-        correct = {(size, degree): np.array(counts) for size, degree, counts in stored["correct"]}
         rows = [Row(**row) for row in stored["rows"]]
-        return cls(rows, correct, set(stored.get("backends", ())), stored.get("tf32"))
+        if str(stored["format"]) == "1":
+            return cls._from_format_1(rows, stored["correct"])
+        sums = {(name, value): np.array(sums) for name, value, sums in stored["sums"]}
+        return cls(rows, sums, set(stored["backends"]), stored["tf32"])
+
+    @classmethod
+    def _from_format_1(cls, rows: list[Row], correct: list[Any]) -> "Results":
+        """It counted only whole examples, so the other curves stay unknown."""
+        results = cls()
+        for size, degree, counts in correct:
+            members = [row for row in rows if (row.size, row.start_degree) == (size, degree)]
+            sums = np.full((len(CURVES), 3, len(counts[0])), np.nan)
+            sums[0, :2], sums[0, 2] = counts, len(members)
+            results.merge(cls(members, dict.fromkeys(keys_of(members[0]), sums), tf32=None))
+        return results

@@ -1,102 +1,99 @@
 """run_evaluation: one pass over a data set that gives every figure."""
 
-import contextlib
 import dataclasses
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from imr_fast import distributed
-from imr_fast.data.dataset import DataSet, Part
-from imr_fast.data.sources import from_arrays, load_data
-from imr_fast.engine.reasoner import Reasoner
+from imr_fast import distributed, tasks
+from imr_fast.core.answers import Answers
+from imr_fast.core.reasoner import Reasoner
+from imr_fast.data.dataset import DataSet
+from imr_fast.data.memory import from_memory
 from imr_fast.errors import InputError, check_count
-from imr_fast.evaluation import report as reports
+from imr_fast.evaluation import summary
+from imr_fast.evaluation.fitting import Fit, evaluating, fit
+from imr_fast.evaluation.groups import Group, Groups
+from imr_fast.evaluation.job import Job, Metric
 from imr_fast.evaluation.options import Options
+from imr_fast.evaluation.portrait import portrait_for
 from imr_fast.evaluation.progress import Progress
 from imr_fast.evaluation.results import Results
-from imr_fast.evaluation.schedule import backend_for, batch_size, try_out
+from imr_fast.evaluation.schedule import backend_for, batch_size
 from imr_fast.evaluation.share import Share
-
-Source = str | os.PathLike[str] | DataSet | tuple[Any, Any]
-
-
-@contextlib.contextmanager
-def evaluating(model: object) -> Iterator[None]:
-    """Eval mode and no gradient, for a while."""
-    modes = {m: m.training for m in model.modules()} if isinstance(model, torch.nn.Module) else {}
-    try:
-        for module in modes:
-            module.training = False
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
+from imr_fast.reports.report import FORMAT, Report
+from imr_fast.tasks.sources import load_data
 
 
 def run_evaluation(
     model: Reasoner,
-    data: Source,
+    data: Any,
     *,
+    task: tasks.Asked = None,
+    metrics: Mapping[str, Metric] | None = None,
+    groups: Mapping[str, Group] | Group | None = None,
     out: str | os.PathLike[str] | None = None,
     name: str | None = None,
     progress: Callable[[int, int], None] | None = None,
     **options: Any,
-) -> reports.Report:
+) -> Report:
     """Evaluate both readouts at every depth up to `depth`, and return the report.
 
     The model keeps its own precision. Examples that overflow float16 are run again in float32.
 
     Args:
-        data: A SOURCE (a path or a name), or a pair of inputs and targets.
+        data: A SOURCE (a path or a name), (inputs, targets), or a map-style Dataset of such pairs.
+        task: A Task or a built-in one's name. By default, the one whose rules the data obeys.
+        metrics: By name, f(logits, target) -> (batch,). Each gives a curve for each readout.
+        groups: By name, a value for each example or f(x, target) -> (batch,). The report gives its
+            figures for each value, under "by_NAME".
         out: A folder for report.json, examples.csv, report.html and the pictures.
         name: What the report calls the model.
         progress: Called with the updates that are done or skipped so far, and their total,
             which grows with each example that must run again.
-        options: The flags of `imr-fast evaluate`, such as depth, limit and early_stop.
+        options: The flags of `imr-fast evaluate`, such as depth, burn_in, limit and early_stop.
     """
     if unknown := sorted(options.keys() - {field.name for field in dataclasses.fields(Options)}):
         raise InputError(f"run_evaluation has no option {unknown[0]!r}")
     if not isinstance(model, Reasoner):
         raise InputError(f"a {type(model).__name__} is not a Reasoner; imr_fast.load opens a file")
     chosen, began = Options(**options), time.monotonic()
-    examples = _examples(data, chosen)
-    if chosen.picture_example is not None:
-        check_count("picture_example", chosen.picture_example, 0, len(examples) - 1)
+    examples, available = _examples(data, chosen)
+    grouping = Groups(groups, available)
+    task, assumption = tasks.choose(tasks.named(task), examples, model)
+    fitted = fit(model, examples, task, chosen.backend)
+    job, examples = Job(model, fitted.task, chosen, _metrics(metrics), fitted.has_loss), fitted.data
     with evaluating(model):
-        sizes = [_plan(model, examples, part, chosen) for part in examples.parts]
-        identity = reports.identity(model, examples, chosen)
+        _check(job, fitted, grouping)
+        sizes = [chosen.batch or batch_size(sample) for sample in fitted.samples]
+        identity = summary.identity(job, examples, tasks.name_of(task), grouping.names)
         store = None if out is None else Progress(Path(out), identity)
-        mine = Share(examples, chosen, store, progress).run(model, sizes)
+        mine = Share(job, examples, grouping, store, progress).run(sizes)
 
         results, shares = Results(), distributed.gather(mine)
         for share in shares:
             results.merge(share)
         results.rows.sort(key=lambda row: row.example)
         # Progress of format 1 names no backend, and may have left nothing to run.
-        backends = results.backends or {backend_for(model, examples.parts[0], chosen, sizes[0])}
-        report = reports.Report(
-            format=reports.FORMAT,
+        backends = results.backends or {backend_for(job, examples.parts[0], sizes[0])}
+        report = Report(
+            format=FORMAT,
             model=name or type(model).__name__,
             data=examples.name,
             backend="+".join(sorted(backends)),
+            assumption=assumption,
             examples_per_process=[len(share.rows) for share in shares],
             seconds=time.monotonic() - began,
             **identity,
-            **reports.environment(model),
-            **reports.summarise(results, chosen),
+            **summary.environment(model),
+            **summary.summarise(results, job),
         )
         report.rows = results.rows
         if out is not None and store is not None:
-            from imr_fast.evaluation.output import write_report  # matplotlib is slow to import
-
-            distributed.on_first(lambda: write_report(Path(out), report, model, examples, chosen))
+            distributed.on_first(lambda: _write(Path(out), report, job, examples))
             store.clear()
     if report["non_finite"]:
         warnings.warn(
@@ -108,17 +105,40 @@ def run_evaluation(
     return report
 
 
-def _examples(data: Source, options: Options) -> DataSet:
-    if isinstance(data, str | os.PathLike):
-        return load_data(data, options.split, options.limit)
-    if isinstance(data, tuple | list) and len(data) == 2:
-        data = from_arrays(*data)
-    if not isinstance(data, DataSet):
-        raise InputError("data must be a path, the name of a data set, or (inputs, targets)")
-    return data.with_parts(*(part.first(options.limit) for part in data.parts))
+def _examples(source: Any, options: Options) -> tuple[DataSet, int]:
+    """Those within the limit, and how many the caller gave."""
+    if isinstance(source, str | os.PathLike):
+        source = load_data(source, options.split, options.limit)
+    data = from_memory(source)
+    return data.with_parts(*(part.first(options.limit) for part in data.parts)), len(data)
 
 
-def _plan(model: Reasoner, data: DataSet, part: Part, options: Options) -> int:
-    """Refuse what cannot run, and return the largest batch for one part of the data."""
-    sample = try_out(model, data, part, options)
-    return options.batch or batch_size(sample)
+def _metrics(metrics: Mapping[str, Metric] | None) -> Mapping[str, Metric]:
+    pairs = metrics.items() if isinstance(metrics, Mapping) else [(None, None)] * bool(metrics)
+    if not all(isinstance(name, str) and callable(metric) for name, metric in pairs):
+        raise InputError("metrics must map names to functions of (logits, target)")
+    return metrics or {}
+
+
+def _check(job: Job, fitted: Fit, groups: Groups) -> None:
+    """Refuse what cannot run, before anything is written."""
+    options, sample = job.options, fitted.samples[0]
+    if options.picture_example is not None:
+        check_count("picture_example", options.picture_example, 0, len(fitted.data) - 1)
+    logits, halt = sample.mean()
+    if options.halt and halt is None:
+        raise InputError("halt needs a model with a halting head, such as EqR or ImR(halt=...)")
+    if options.max_confidence and not hasattr(job.model, "confidence"):
+        raise InputError("max_confidence needs a Deep Thinking model")
+    x, target = fitted.data.parts[0].batch([0])
+    job.measure(Answers(job.task, sample.x, target.to(logits.device)), logits)
+    groups.of(0, x, target)
+
+
+def _write(out: Path, report: Report, job: Job, data: DataSet) -> None:
+    """The figures go to disk first, so that nothing in the drawing can lose them."""
+    from imr_fast.reports import folder  # matplotlib is slow to import
+
+    folder.write_figures(out, report)
+    portrait = portrait_for(job, data, report.rows) if job.options.pictures else None
+    folder.write_page(out, report, portrait, job.task)

@@ -1,66 +1,71 @@
 """The early-stopping rule: has an example's measure settled? docs/evaluation.md explains it."""
 
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from imr_fast.evaluation.batch import Batch, per_example
+from imr_fast.core import trees
+from imr_fast.core.answers import Answers
+from imr_fast.core.state import by_example, per_example, wide
+from imr_fast.engine.trajectory import Trajectory
+from imr_fast.evaluation.options import Options
 from imr_fast.kernels.distances import largest
-from imr_fast.kernels.loop import wide
 
 TOLERANCE = 0.05  # of the state's window mean, in the relative L∞ norm
 MARGIN = 4  # each cell's margin, in units of its movement between windows
 HISTORY = 4  # window means that are kept, newest first
 
 
-def _parts(batch: Batch) -> list[Tensor]:
-    return [part for part in tree_leaves(batch.loop.state) if part.is_floating_point()]
-
-
-def reserve_history(batch: Batch) -> None:
-    """Give every batch the same tensors, so that a new one can join an old one."""
-    if "logit_means" not in batch.carried:
-        logits, size = batch.last_logits(), sum(part[0].numel() for part in _parts(batch))
-        batch.carried["logit_means"] = [torch.zeros_like(logits)] * HISTORY
-        batch.carried["state_means"] = [logits.new_zeros(len(batch), size)] * HISTORY
+def _parts(trajectory: Trajectory) -> list[Tensor]:
+    return [part for part in trees.tensors(trajectory.state) if part.is_floating_point()]
 
 
 class WindowMean:
-    """The weighted mean of the whole state and of the logits over one window."""
+    """The weighted mean of the observation and of the whole state over one window."""
 
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
-        self._sums: list[Tensor] = []
+    def __init__(self) -> None:
+        self.sums: list[Tensor] = []
 
-    def add(self, weight: float) -> None:
-        assert self._batch.loop.last is not None
-        terms = [self._batch.loop.last, *_parts(self._batch)]
-        self._sums = self._sums or [torch.zeros_like(t, dtype=wide(t.dtype)) for t in terms]
-        for total, term in zip(self._sums, terms, strict=True):
+    def add(self, trajectory: Trajectory, weight: float) -> None:
+        assert trajectory.loop.last is not None
+        terms = [trajectory.loop.last, *_parts(trajectory)]
+        self.sums = self.sums or [torch.zeros_like(t, dtype=wide(t.dtype)) for t in terms]
+        for total, term in zip(self.sums, terms, strict=True):
             total.add_(term, alpha=weight)
 
-    def commit(self) -> None:
-        batch, (observed, *parts) = self._batch, self._sums
-        reserve_history(batch)
-        newest = {
-            "logit_means": batch.dynamics.readout(observed)[0],
-            "state_means": torch.cat([part.reshape(len(batch), -1) for part in parts], 1),
-        }
-        for name, mean in newest.items():
-            batch.carried[name] = [mean, *batch.carried[name][:-1]]
-        for track in batch.tracks:
-            track.windows += 1
+
+@dataclass
+class History:
+    """Each example's window means, newest first."""
+
+    logits: list[Tensor]
+    states: list[Tensor]
+    windows: Tensor  # how many of them are real
+
+    @classmethod
+    def empty(cls, trajectory: Trajectory) -> "History":
+        """Every batch has the same tensors, so that a new one can join an old one."""
+        logits, size = trajectory.last_logits(), sum(p[0].numel() for p in _parts(trajectory))
+        states, windows = logits.new_zeros(len(logits), size), logits.new_zeros(len(logits))
+        return cls([torch.zeros_like(logits)] * HISTORY, [states] * HISTORY, windows)
+
+    def after(self, mean: WindowMean, trajectory: Trajectory) -> "History":
+        observed, *parts = mean.sums
+        logits = trajectory.dynamics.readout(observed)[0]
+        state = torch.cat([by_example(part) for part in parts], 1)
+        return History([logits, *self.logits[:-1]], [state, *self.states[:-1]], self.windows + 1)
 
 
-def settled(batch: Batch) -> list[bool]:
-    options = batch.options
-    logits, states = batch.carried["logit_means"], batch.carried["state_means"]
-    counts = torch.tensor([(track.windows, track.depth) for track in batch.tracks])
-    windows, depths = counts.to(states[0].device).T
-    prediction = batch.predict(logits[0])
+def settled(
+    history: History, answers: Answers, reached: np.ndarray, options: Options
+) -> list[bool]:
+    logits, states, windows = history.logits, history.states, history.windows
+    depths, prediction = torch.from_numpy(reached).to(windows.device), answers.predict(logits[0])
 
     def survives(shift: Tensor) -> Tensor:
-        return (batch.predict(logits[0] + shift) == prediction).reshape(len(batch), -1).all(1)
+        return answers.differences(answers.predict(logits[0] + shift), prediction) == 0
 
     scale = largest(states[0]) + 1e-8
     moved = {lag: largest(states[0] - states[lag]) / scale for lag in range(1, HISTORY)}
@@ -83,6 +88,6 @@ def settled(batch: Batch) -> list[bool]:
         harmless |= (
             (windows > lag)
             & (jitters | (ahead * moved[lag] < TOLERANCE))
-            & survives(per_example(ahead, logits[0]) * shifts[lag])
+            & survives(per_example(ahead.to(logits[0]), logits[0]) * shifts[lag])
         )
     return (calm & harmless).tolist()

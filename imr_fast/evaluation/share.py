@@ -4,14 +4,15 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 from imr_fast import distributed
+from imr_fast.core.answers import Answers
 from imr_fast.data.dataset import DataSet, Part
-from imr_fast.engine.reasoner import Reasoner
 from imr_fast.evaluation import precision
-from imr_fast.evaluation.options import Options
+from imr_fast.evaluation.describing import describe, traits
+from imr_fast.evaluation.groups import Groups
+from imr_fast.evaluation.job import Job
 from imr_fast.evaluation.progress import Progress
-from imr_fast.evaluation.report import stability_window
-from imr_fast.evaluation.results import Results, describe
-from imr_fast.evaluation.schedule import class_axis, evened, run_tracks
+from imr_fast.evaluation.results import Results
+from imr_fast.evaluation.schedule import evened, run_tracks
 from imr_fast.evaluation.track import Track
 
 
@@ -20,12 +21,14 @@ class Share:
 
     def __init__(
         self,
+        job: Job,
         data: DataSet,
-        options: Options,
+        groups: Groups,
         store: Progress | None,
         progress: Callable[[int, int], None] | None,
     ) -> None:
-        self._data, self._options, self._store, self._progress = data, options, store, progress
+        self._job, self._data, self._groups, options = job, data, groups, job.options
+        self._store, self._progress = store, progress
         earlier = distributed.on_first(lambda: store.take_over(options) if store else Results())
         self._results = earlier if distributed.rank() == 0 else Results()
         remaining = sorted(set(range(len(data))) - {row.example for row in earlier.rows})
@@ -34,48 +37,47 @@ class Share:
         self._done = len(self._results.rows) * self._each
         self._total = self._done + len(self._mine) * self._each
 
-    def run(self, model: Reasoner, sizes: list[int]) -> Results:
+    def run(self, sizes: list[int]) -> Results:
         """`sizes` are the largest batches, for each part of the data."""
         first = 0
         try:
             for part, size in zip(self._data.parts, sizes, strict=True):
-                self._run_part(model, part, first, size)
+                self._run_part(part, first, size)
                 first += len(part)
         finally:
             if self._store:
                 self._store.save(self._results)
         return self._results
 
-    def _run_part(self, model: Reasoner, part: Part, first: int, size: int) -> None:
-        options, overflowed = self._options, []
+    def _run_part(self, part: Part, first: int, size: int) -> None:
+        model, options, overflowed = self._job.model, self._job.options, []
         indices = [example - first for example in self._mine if 0 <= example - first < len(part)]
         if options.batch is None:
             size = evened(model, size, len(indices) * options.restarts)
         can_rerun, tf32 = precision.can_rerun(model), precision.rounds_to_tf32(model)
-        for restarts in self._finish(model, options, part, indices, size):
+        for restarts in self._finish(self._job, part, indices, size):
             self._results.backends.update(*(track.backends for track in restarts))
             if can_rerun and not all(track.finite for track in restarts):
                 # It gets no row until float32 has had it, so a resumed evaluation runs it again.
                 overflowed.append(restarts[0].index)
                 self._total += self._each
             else:
-                self._keep(model, part, first, restarts, tf32=tf32, rerun=False)
+                self._keep(part, first, restarts, tf32=tf32, rerun=False)
         if not overflowed:
             return
         options = dataclasses.replace(options, backend=precision.RERUN_BACKEND)
         with precision.in_float32(model) as wide:
             tf32, size = precision.rounds_to_tf32(wide), max(1, size // 2)  # twice the bytes each
-            for restarts in self._finish(wide, options, part, sorted(overflowed), size):
-                self._keep(wide, part, first, restarts, tf32=tf32, rerun=True)
+            job = dataclasses.replace(self._job, model=wide, options=options)
+            for restarts in self._finish(job, part, sorted(overflowed), size):
+                self._keep(part, first, restarts, tf32=tf32, rerun=True)
 
-    def _finish(
-        self, model: Reasoner, options: Options, part: Part, indices: list[int], size: int
-    ) -> Iterator[list[Track]]:
+    def _finish(self, job: Job, part: Part, indices: list[int], size: int) -> Iterator[list[Track]]:
         """Yield each example's restarts once all have ended."""
+        options = job.options
         tracks = (Track(index, restart) for index in indices for restart in range(options.restarts))
         ended: dict[int, list[Track]] = {}
-        axis = class_axis(self._data)
-        for track in run_tracks(model, part, tracks, options, size, axis, self._count):
+        for track in run_tracks(job, part, tracks, size, self._count):
             ended.setdefault(track.index, []).append(track)
             if len(ended[track.index]) == options.restarts:
                 yield sorted(ended.pop(track.index), key=lambda track: track.restart)
@@ -85,12 +87,13 @@ class Share:
         if self._progress:
             self._progress(self._done, self._total)
 
-    def _keep(
-        self, model: Reasoner, part: Part, first: int, tracks: list[Track], tf32: bool, rerun: bool
-    ) -> None:
-        window = stability_window(self._data, self._options)
-        row = describe(model, self._data, part, first + tracks[0].index, tracks, window)
+    def _keep(self, part: Part, first: int, tracks: list[Track], tf32: bool, rerun: bool) -> None:
+        job, example = self._job, first + tracks[0].index
+        x, target = part.batch([tracks[0].index])
+        answers = Answers(job.task, x, target)
+        groups = traits(answers, part.size, self._groups.of(example, x, target))
+        row = describe(example, answers, tracks, groups, job.stability_window)
         row.rerun_in_float32 = rerun
-        self._results.add(row, tracks[0], tf32)
+        self._results.add(row, tracks[0], answers, tf32)
         if self._store:
             self._store.save_if_due(self._results)

@@ -1,74 +1,118 @@
-"""Solving puzzles that have no label: the rules say when an answer is right."""
+"""Answers for inputs that have no label: plain predictions, and puzzles that the rules check."""
 
 import math
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from imr_fast.data import rules
-from imr_fast.data.dataset import Kind
+from imr_fast.core import trees
+from imr_fast.core.reasoner import Reasoner, device_of
+from imr_fast.core.task import Task
+from imr_fast.data.dataset import DataSet, Part
 from imr_fast.data.hashing import seeds_for
+from imr_fast.engine.output import finite_rows
+from imr_fast.engine.readout import Readout
+from imr_fast.engine.trajectory import Trajectory
 from imr_fast.evaluation import precision
-from imr_fast.evaluation.batch import device_of
+from imr_fast.evaluation.fitting import try_out, with_prediction
+from imr_fast.evaluation.schedule import batch_size, evened
 
 FIRST_CHECK = 8
 
 
 @dataclass
 class Attempt:
-    prediction: np.ndarray
-    valid: bool
+    prediction: Tensor
     finite: bool
     depth: int
+    valid: bool = False
     rerun: bool = False  # whether float16 overflowed, so that float32 took over
 
 
-def _attempt(
-    model: Any, kind: Kind, inputs: np.ndarray, depth: int, seed: int, backend: str
+def _attempts(trajectory: Trajectory, task: Task) -> list[Attempt]:
+    logits = trajectory.mean()[0]
+    finite = finite_rows(logits, trajectory.state).tolist()
+    predictions, depths = task.predict(logits, trajectory.x).cpu(), trajectory.depths.tolist()
+    return [Attempt(*facts) for facts in zip(predictions, finite, depths, strict=True)]
+
+
+def _with_reruns(
+    model: Reasoner,
+    run: Callable[[Reasoner, np.ndarray, str], list[Attempt]],
+    rows: np.ndarray,
+    backend: str,
 ) -> list[Attempt]:
-    """Check the mean readout at growing depths, and let each example go once it is valid."""
-    x = torch.from_numpy(inputs).to(device_of(model))
-    attempts: dict[int, Attempt] = {}
-    rows, reached, state, total = np.arange(len(x)), 0, None, 0.0
-    while len(rows) and reached < depth:
-        steps = min(depth - reached, max(FIRST_CHECK, reached // 4))
-        seeds = seeds_for(seed).expand(len(x))
-        out = model(x, depth=steps, state=state, seeds=seeds, backend=backend)
-        reached, total = reached + steps, total + steps * out.mean_logits
-        predictions = model.predict(total, x).cpu().numpy()
-        outcomes = zip(rows.tolist(), predictions, out.finite.tolist(), strict=True)
-        for row, prediction, finite in outcomes:
-            valid = finite and bool(rules.is_valid(kind, inputs[row], prediction))
-            attempts[row] = Attempt(prediction, valid, finite, reached)
-        latest = [attempts[row] for row in rows.tolist()]
-        going = np.flatnonzero([attempt.finite and not attempt.valid for attempt in latest])
-        rows, x, total = rows[going], x[going], total[going]
-        state = torch.utils._pytree.tree_map(lambda part, going=going: part[going], out.state)
-    return [attempts[row] for row in range(len(inputs))]
-
-
-def solve_batch(model: Any, kind: Kind, inputs: np.ndarray, depth: int, seed: int) -> list[Attempt]:
-    """One attempt for each input. Those that overflow float16 start again in float32."""
-    if not precision.can_rerun(model):
-        return _attempt(model, kind, inputs, depth, seed, "auto")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*non-finite", RuntimeWarning)
-        attempts = _attempt(model, kind, inputs, depth, seed, "auto")
-    if rows := [row for row, attempt in enumerate(attempts) if not attempt.finite]:
-        with precision.in_float32(model) as wide:
-            again = _attempt(wide, kind, inputs[rows], depth, seed, precision.RERUN_BACKEND)
-        for row, attempt in zip(rows, again, strict=True):
-            attempt.rerun = True
-            attempts[row] = attempt
+    """run(model, rows, backend). Rows that overflow float16 start again in float32."""
+    with torch.no_grad():
+        attempts = run(model, rows, backend)
+        failed = [place for place, attempt in enumerate(attempts) if not attempt.finite]
+        if failed and precision.can_rerun(model):
+            with precision.in_float32(model) as wide:
+                again = run(wide, rows[failed], precision.RERUN_BACKEND)
+            for place, attempt in zip(failed, again, strict=True):
+                attempt.rerun, attempts[place] = True, attempt
     return attempts
 
 
+def predict_all(
+    model: Reasoner,
+    task: Task,
+    data: DataSet,
+    depth: int,
+    readout: Readout,
+    seed: int,
+    backend: str,
+) -> Iterator[Attempt]:
+    """Each example in order, from the random start that an evaluation gives it."""
+    data, samples = try_out(model, data, backend)
+    with torch.no_grad():
+        logits, x = samples[0].last_logits(), samples[0].x
+    task = with_prediction(task, model, logits, x, x[:, 0].shape if task._fused else None)
+
+    def batches(part: Part, size: int) -> Iterator[Attempt]:
+        def run(model: Reasoner, rows: np.ndarray, backend: str) -> list[Attempt]:
+            x, seeds = trees.to(part.batch(rows)[0], device_of(model)), seeds_for(seed, rows, 0, 0)
+            trajectory = Trajectory(model, x, seeds=seeds, backend=backend, readout=readout)
+            trajectory.advance(depth)
+            return _attempts(trajectory, task)
+
+        for first in range(0, len(part), size):
+            rows = np.arange(first, min(len(part), first + size))
+            yield from _with_reruns(model, run, rows, backend)
+
+    for part, sample in zip(data.parts, samples, strict=True):
+        yield from batches(part, evened(model, batch_size(sample), len(part)))
+
+
+def solve_batch(
+    model: Reasoner, task: Task, inputs: Tensor, depth: int, seed: int
+) -> list[Attempt]:
+    """Check the mean readout at growing depths, and let each example go once it is valid."""
+
+    def run(model: Reasoner, rows: np.ndarray, backend: str) -> list[Attempt]:
+        x, seeds = inputs[rows].to(device_of(model)), seeds_for(seed).expand(len(rows))
+        trajectory, found = Trajectory(model, x, seeds=seeds, backend=backend), {}
+        left, reached = rows, 0
+        while len(left) and reached < depth:
+            steps = min(depth - reached, max(FIRST_CHECK, reached // 4))
+            trajectory.advance(steps)
+            reached, latest = reached + steps, _attempts(trajectory, task)
+            for row, attempt in zip(left, latest, strict=True):
+                valid = attempt.finite and task.is_valid(inputs[row], attempt.prediction)
+                attempt.valid, found[row] = bool(valid), attempt
+            going = np.flatnonzero([attempt.finite and not attempt.valid for attempt in latest])
+            if len(going) < len(left):
+                left, trajectory = left[going], trajectory.select(going)
+        return [found[row] for row in rows]
+
+    return _with_reruns(model, run, np.arange(len(inputs)), "auto")
+
+
 def solve_all(
-    model: Any, kind: Kind, inputs: list[np.ndarray], depth: int, restarts: int
+    model: Reasoner, task: Task, inputs: list[np.ndarray], depth: int, restarts: int
 ) -> Iterator[Attempt]:
     """One attempt for each input, in order. Those that fail get other random starts."""
     first = 0
@@ -77,12 +121,12 @@ def solve_all(
         size = max(1, min(64, 2**18 // math.prod(shape)))
         while end < min(len(inputs), first + size) and inputs[end].shape == shape:
             end += 1
-        batch = np.stack(inputs[first:end])
-        attempts = solve_batch(model, kind, batch, depth, 0)
+        batch = torch.from_numpy(np.stack(inputs[first:end]))
+        attempts = solve_batch(model, task, batch, depth, 0)
         for seed in range(1, restarts):
             if failed := [row for row, attempt in enumerate(attempts) if not attempt.valid]:
                 for row, attempt in zip(
-                    failed, solve_batch(model, kind, batch[failed], depth, seed), strict=True
+                    failed, solve_batch(model, task, batch[failed], depth, seed), strict=True
                 ):
                     attempt.rerun |= attempts[row].rerun
                     attempts[row] = attempt

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from imr_fast.core.state import wide
 from imr_fast.kernels import native
-from imr_fast.kernels.loop import wide
 
 
 def largest(rows: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imr_fast.kernels.loop import wide
-from imr_fast.kernels.noise import plain_normal
+from imr_fast.core.noise import plain_normal
+from imr_fast.core.state import wide
 
 NARROW = 128  # the longest line that fits one tile
 WIDEST_ROW = 8_192  # that fits the registers of one program

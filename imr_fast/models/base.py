@@ -3,8 +3,9 @@
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from imr_fast.core.reasoner import Trainable
 from imr_fast.engine.output import Output
 from imr_fast.engine.rollout import rollout
 from imr_fast.errors import InputError
@@ -24,13 +25,19 @@ def check_device(name: str | torch.device) -> torch.device:
         raise InputError(f"device {str(name)!r} cannot be used: {cause}") from error
 
 
-class Model(nn.Module):
-    noise = 0.0
+class Model(Trainable):
+    """A built-in family's model. Its `config` is a dataclass of its constructor's keywords."""
+
+    config: Any
+    _gpu_dtype = torch.bfloat16  # with the mantissa that upstream evaluates it in
+    _task: str | None = None  # the one that `predict` implies, where the data does not tell
+    _finetune_preset: str
+    _starts_at_random = False
     _half: torch.dtype | None = None
 
     def forward(self, x: Tensor, **options: Any) -> Output:
         """The same as `rollout(self, x, **options)`."""
-        return rollout(self, x, **options)  # type: ignore[arg-type]
+        return rollout(self, x, **options)
 
     def compute_in(self, dtype: torch.dtype) -> Self:
         """Set the dtype of the arithmetic. Parameters stay float32 under a 16-bit one."""

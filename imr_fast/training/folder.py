@@ -10,7 +10,7 @@ from imr_fast.errors import InputError
 from imr_fast.files import PARTIAL, unused_folder, write_text
 from imr_fast.training.resolve import SETTINGS_FILE, read_settings, to_yaml
 from imr_fast.training.settings import Settings
-from imr_fast.training.trainer import Stored
+from imr_fast.training.setup import Stored
 
 LAST, BEST, METRICS, EVALUATION = "last.safetensors", "best.safetensors", "metrics.jsonl", "eval"
 _CONTENT = (LAST, BEST, METRICS, SETTINGS_FILE, EVALUATION, "tensorboard")

@@ -2,21 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from imr_fast import distributed
+from imr_fast.core import trees
+from imr_fast.core.answers import Answers
 from imr_fast.engine.output import Output
-from imr_fast.kernels.loop import State
-from imr_fast.kernels.noise import Noise
-from imr_fast.training import losses
+from imr_fast.engine.trajectory import Trajectory
+from imr_fast.engine.unroll import Plan
+from imr_fast.training.sampler import Stream
 from imr_fast.training.settings import Settings
-from imr_fast.training.slots import Slots, Stream
+from imr_fast.training.setup import Setup
+from imr_fast.training.slots import Slots
 
 FIGURES = ("task_loss", "halt_loss", "solved", "ended", "outer_steps")
 
@@ -25,29 +25,27 @@ FIGURES = ("task_loss", "halt_loss", "solved", "ended", "outer_steps")
 class Update:
     """One optimizer update under way. `sums` adds up FIGURES over this process's slots."""
 
-    model: Any
+    setup: Setup
     slots: Slots
     settings: Settings
     step: int
 
     def __post_init__(self) -> None:
-        weights = losses.cell_weights(self.slots.x, self.slots.target).sum()
+        weights = self._answers(slice(None)).weight.sum(dtype=torch.float64)
         self._all_weights = distributed.add_up(weights).clamp(min=1)
-        self._seeds = self.slots.seeds(self.step)
+        self.slots.trajectory = self.slots.trajectory.reseed(self.slots.seeds(self.step))
         self.sums = {name: weights.new_zeros(()) for name in FIGURES}
 
-    def rollout(self, rows: slice, depth: int, burn_in: int, **options: Any) -> Output:
+    def _answers(self, rows: slice) -> Answers:
+        examples = self.slots.trajectory.x, self.slots.target
+        return Answers(self.setup.train.task, *trees.select(examples, rows))
+
+    def unroll(self, trajectory: Trajectory, depth: int, burn_in: int, grad_steps: int) -> Output:
         settings = self.settings
-        return self.model(
-            self.slots.x[rows],
-            **settings.averaging(depth, burn_in),
-            **options,
-            noise=settings.noise,
-            seeds=self._seeds[rows],
-            backend=settings.backend,
-            lean=settings.lean,
-            detach=not settings.state_penalty,
-        )
+        options = {"lean": settings.lean, "detach": not settings.state_penalty}
+        plan = Plan(**settings.averaging(depth, burn_in), grad_steps=grad_steps, **options)
+        with self.setup.precision:
+            return trajectory.unroll(plan)
 
     def backward(
         self,
@@ -59,11 +57,9 @@ class Update:
         counts: bool = True,
     ) -> None:
         """Backpropagate these rows' part of the whole batch's loss."""
-        settings, x, target = self.settings, self.slots.x[rows], self.slots.target[rows]
-        solved = losses.is_solved(self.model.predict(out.mean_logits.detach(), x), target)
-        loss = (
-            share * losses.task_loss(out.mean_logits, x, target, settings.loss) / self._all_weights
-        )
+        settings, answers = self.settings, self._answers(rows)
+        solved = answers.differences(answers.predict(out.mean_logits.detach())) == 0
+        loss = share * answers.loss(out.mean_logits).sum() / self._all_weights
         self.sums["task_loss"] += loss.detach()
         self.sums["solved"] += solved.sum() * counts
         if halting and out.halt_logit is not None:
@@ -72,24 +68,10 @@ class Update:
             )
             self.sums["halt_loss"] += halt_loss.detach() / settings.batch
             loss = loss + settings.halt_weight * halt_loss / settings.batch
-        for part in tree_leaves(out.state) if settings.state_penalty else ():
-            size = part.to(out.mean_logits.dtype).square().mean() * len(x) / settings.batch
+        for part in trees.tensors(out.state) if settings.state_penalty else ():
+            size = part.to(out.mean_logits.dtype).square().mean() * len(solved) / settings.batch
             loss = loss + share * settings.state_penalty * size
         loss.backward()
-
-    def starting_state(self, rows: slice) -> State:
-        """The carried state, and the model's own starting state for examples that are new."""
-        slots, settings = self.slots, self.settings
-        fresh = np.flatnonzero(slots.outer_steps[rows] == 0)
-        if slots.state is None:
-            return None
-        carried = tree_map(lambda part: part[rows], slots.state)
-        if not len(fresh):
-            return carried
-        noise = Noise(0.0, seeds=self._seeds[rows][fresh])
-        start = self.model.bind(slots.x[rows][fresh], noise, settings.backend).start(None)
-        places = torch.from_numpy(fresh).to(slots.x.device)
-        return tree_map(lambda old, new: old.index_copy(0, places, new.to(old)), carried, start)
 
     def end_inner_loop(self, done: np.ndarray) -> None:
         self.sums["ended"] += int(done.sum())
@@ -100,17 +82,15 @@ class Update:
 def deep_supervision(update: Update) -> None:
     """One outer step of Algorithm 1, for each slot. The caller updates the weights (line 15)."""
     slots, settings = update.slots, update.settings
-    states, halt_logits = [], []
+    parts, halt_logits = [], []
     for rows in slots.micro_batches():
-        state = update.starting_state(rows)  # line 1
-        out = update.rollout(  # lines 3 to 12
-            rows, settings.depth, settings.burn_in, grad_steps=settings.grad_steps, state=state
-        )
+        part = slots.trajectory.select(rows)  # line 1: new examples take the model's own start
+        out = update.unroll(part, settings.depth, settings.burn_in, settings.grad_steps)  # 3 to 12
         update.backward(out, rows, halting=True)  # lines 13 and 14
-        states.append(tree_map(Tensor.detach, out.state))  # line 16
+        parts.append(part)  # line 16: it carries its last state
         halt = out.halt_logit
         halt_logits.append(torch.zeros(len(out.finite)) if halt is None else halt.detach().cpu())
-    slots.state = tree_map(lambda *parts: torch.cat(parts), *states)
+    slots.trajectory = Trajectory.join(parts)
     slots.outer_steps += 1
     wants = (torch.cat(halt_logits) > 0).numpy()
     update.end_inner_loop(halts(wants, slots.outer_steps, slots.ids, settings, update.step))
@@ -132,7 +112,7 @@ def _one_pass(update: Update, terms: list[tuple[float, int, int, int]]) -> None:
     """New examples, and a loss of (share, depth, burn-in, steps with gradient) terms."""
     for rows in update.slots.micro_batches():
         for index, (share, depth, burn_in, grad_steps) in enumerate(terms):
-            out = update.rollout(rows, depth, burn_in, grad_steps=grad_steps)
+            out = update.unroll(update.slots.trajectory.select(rows), depth, burn_in, grad_steps)
             update.backward(out, rows, share=share, counts=index == 0)
     update.slots.outer_steps += 1
     update.end_inner_loop(np.ones(len(update.slots.ids), bool))

@@ -1,5 +1,6 @@
 """AdamATan2, signSGD, and the optimizers and learning rate of a run."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from imr_fast.core.reasoner import Trainable, roles_of
 from imr_fast.errors import InputError, check_number
 from imr_fast.training.settings import Settings
 
@@ -83,24 +85,29 @@ def rate_factor(settings: Settings, step: int) -> float:
 class Updater:
     """The optimizers of a run, and the moving average of the weights."""
 
-    def __init__(self, model: nn.Module, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, model: Trainable, settings: Settings) -> None:
+        self._model, self._settings, roles = model, settings, roles_of(model)
         self.weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        main = {name: weight for name, weight in self.weights.items() if name != "prefix"}
+        self._others: list[Tensor] = []
+        # A model that names no head needs no freezing: with K = 0 nothing else gets a gradient.
+        if settings.method == "finetune" and "head" in roles:
+            self._others = [w for w in self.weights.values() if w not in roles["head"]]
+            self.weights = {name: w for name, w in self.weights.items() if w in roles["head"]}
+        by_sign = [weight for weight in self.weights.values() if weight in roles.get("sign", set())]
+        main = {name: w for name, w in self.weights.items() if w not in set(by_sign)}
+        if not main:
+            raise InputError("the model has no parameter that this method trains")
+        block = roles.get("block", set())
         groups = [
-            {"params": weights, "lr": settings.lr * (settings.block_lr_scale if block else 1)}
-            for block in (False, True)
-            if (
-                weights := [
-                    w for n, w in main.items() if n.startswith(("recall", "residual")) == block
-                ]
-            )
+            {"params": weights, "lr": settings.lr * (settings.block_lr_scale if inner else 1)}
+            for inner in (False, True)
+            if (weights := [weight for weight in main.values() if (weight in block) == inner])
         ]
         kinds = {"adam-atan2": AdamATan2, "adamw": torch.optim.AdamW, "adam": torch.optim.Adam}
         decay, betas = settings.weight_decay, (settings.beta1, settings.beta2)
         self._optimizers = [kinds[settings.optimizer](groups, betas=betas, weight_decay=decay)]
-        if "prefix" in self.weights:
-            self._optimizers.append(SignSGD([self.weights["prefix"]], settings.prefix_lr, decay))
+        if by_sign:
+            self._optimizers.append(SignSGD(by_sign, settings.prefix_lr, decay))
         self._full_rates = [group["lr"] for group in self._groups()]
         averaged = main if settings.ema is not None else {}
         self.ema = {name: weight.detach().clone() for name, weight in averaged.items()}
@@ -119,6 +126,34 @@ class Updater:
         for name, average in self.ema.items():
             average.lerp_(self.weights[name], 1 - (self._settings.ema or 0))
 
+    @contextlib.contextmanager
+    def others_frozen(self) -> Iterator[None]:
+        try:
+            for weight in self._others:
+                weight.requires_grad_(False)
+            yield
+        finally:
+            for weight in self._others:
+                weight.requires_grad_(True)
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """In place, since a copy of the model would share whatever its functions close over."""
+        kept = {name: self.weights[name].detach().clone() for name in self.ema}
+        try:
+            for name, average in self.ema.items():
+                self.weights[name].detach().copy_(average)
+            yield
+        finally:
+            for name, weight in kept.items():
+                self.weights[name].detach().copy_(weight)
+
+    def ema_by_every_name(self) -> dict[str, Tensor]:
+        """A tied weight has several names."""
+        averages = {self.weights[name]: average for name, average in self.ema.items()}
+        named = self._model.named_parameters(remove_duplicate=False)
+        return {name: averages[weight] for name, weight in named if weight in averages}
+
     def moments(self) -> dict[str, Tensor]:
         """The optimizer's state, under keys such as "head/exp_avg"."""
         states = self._optimizers[0].state
@@ -130,8 +165,9 @@ class Updater:
 
     def load_moments(self, moments: dict[str, Tensor]) -> None:
         for path, value in moments.items():
-            name, _, key = path.partition("/")
-            weight = self.weights[name]
+            name, _, key = path.rpartition("/")
+            if (weight := self.weights.get(name)) is None:
+                continue  # fine-tuning takes only the head's
             self._optimizers[0].state[weight][key] = (
                 value.clone() if key == "step" else value.to(weight, copy=True)
             )

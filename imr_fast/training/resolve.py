@@ -11,6 +11,7 @@ import yaml
 
 from imr_fast.errors import InputError
 from imr_fast.files import check_format
+from imr_fast.names import is_code
 from imr_fast.training.presets import PRESETS
 from imr_fast.training.settings import NAMES, Settings
 
@@ -26,6 +27,7 @@ _FREE = {
     *("validate_every", "evaluate", "test_data", "test_examples", "test_depth"),
     *("stability_window", "tensorboard", "wandb"),
     *("data", "validation_data", "init"),  # they may have moved; the data's digest is checked
+    *("model", "task"),  # the checkpoint itself says which they must be
 }
 
 
@@ -71,17 +73,28 @@ def to_yaml(settings: Settings) -> str:
     return yaml.safe_dump({"format": FORMAT, **stored_form(settings)}, sort_keys=False)
 
 
-def resolve(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> Settings:
-    """`given` over its preset; or, for a run that is resumed, over its `stored` settings."""
+def resolve(
+    given: Mapping[str, Any],
+    stored: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> Settings:
+    """`given` over its preset; or, for a run that is resumed, over its `stored` settings.
+
+    `defaults` count where no preset is named.
+    """
     _check_names(given, "")
     if stored is None:
         preset = given.get("preset", "quickstart")
         if not isinstance(preset, str) or preset not in PRESETS:
             raise InputError(f"unknown preset {preset!r}; there are {', '.join(PRESETS)}")
-        return Settings(**{"preset": preset, **PRESETS[preset], **given})
+        defaults = {} if "preset" in given else defaults or {}
+        return Settings(**{"preset": preset, **PRESETS[preset], **defaults, **given})
     before, settings = Settings(**stored), Settings(**{**stored, **given})
+    built_in = not any(is_code(each.model) for each in (before, settings))
     for name in NAMES:
-        if name not in _FREE and getattr(settings, name) != getattr(before, name):
+        if (name not in _FREE or (name == "model" and built_in)) and getattr(
+            settings, name
+        ) != getattr(before, name):
             raise InputError(
                 f"{settings.out}: the run has {name} = {getattr(before, name)!r}, and cannot be "
                 f"resumed with {getattr(settings, name)!r}"

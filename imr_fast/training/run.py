@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -11,20 +12,25 @@ from typing import Any
 
 from imr_fast import distributed
 from imr_fast.checkpoints import own
+from imr_fast.core.reasoner import Trainable
+from imr_fast.core.task import overrides
 from imr_fast.data.dataset import DataSet
 from imr_fast.errors import DivergedError, InputError
-from imr_fast.evaluation.report import Report
 from imr_fast.evaluation.run import run_evaluation
 from imr_fast.kernels.plan import backend_of
-from imr_fast.models.base import Model, check_device
+from imr_fast.models.base import check_device
+from imr_fast.reports.report import Report
 from imr_fast.signals import Interrupted, StopRequest
+from imr_fast.tasks.builtin import RuledTask
 from imr_fast.training import folder as folders
 from imr_fast.training.metrics import Log, Meter, check_loggers
 from imr_fast.training.resolve import read_settings, resolve
 from imr_fast.training.settings import Settings
-from imr_fast.training.splits import test_source, training_splits
-from imr_fast.training.trainer import Trainer, dtype_of
-from imr_fast.training.validation import merit, validate
+from imr_fast.training.setup import Setup, dtype_of, set_up
+from imr_fast.training.splits import test_source
+from imr_fast.training.supplied import take
+from imr_fast.training.trainer import Trainer
+from imr_fast.training.validation import merit
 
 # Called with the stage ("training" or "evaluating"), the work done, its total, and new figures.
 Listener = Callable[[str, int, int, dict[str, Any]], None]
@@ -36,7 +42,7 @@ class Run:
     settings: Settings
     step: int
     best_step: int
-    model: Model  # the best checkpoint, in eval mode
+    model: Trainable  # the best checkpoint, in eval mode
     report: Report | None  # its final evaluation
 
 
@@ -44,62 +50,82 @@ def run_training(
     settings: Mapping[str, Any] | Settings | str | os.PathLike[str] | None = None,
     *,
     progress: Listener | None = None,
-    **overrides: Any,
+    **keywords: Any,
 ) -> Run:
     """Do what `imr-fast train` does.
 
     `settings` is a mapping of its flags' names to values, or a YAML file of them; keywords
     override it. Ctrl-C and SIGTERM save the run, and then raise KeyboardInterrupt.
+
+    `model` may be your own module, which is trained in place and ends on its best checkpoint.
+    `task` may be a Task. `data`, `validation_data` and `test_data` may each be (inputs, targets),
+    or a map-style Dataset of such pairs.
     """
+    written: Mapping[str, Any] = {}  # these may have come from a file, and so import nothing
     if isinstance(settings, Settings):
-        settings = dataclasses.asdict(settings)
+        written = dataclasses.asdict(settings)
     elif isinstance(settings, str | os.PathLike):
-        settings = read_settings(settings)
-    elif not isinstance(settings, Mapping | None):
+        written = read_settings(settings)
+    elif isinstance(settings, Mapping):
+        keywords = {**settings, **keywords}
+    elif settings is not None:
         raise InputError(
             "settings must be a mapping of names to values, or the path of a YAML file"
         )
-    given = {**(settings or {}), **overrides}
-    with distributed.joined(check_device(given.get("device", "auto"))):
-        return _run(given, progress or (lambda *_: None))
+    with distributed.joined(check_device({**written, **keywords}.get("device", "auto"))):
+        return _run(written, keywords, progress or _say_notes)
 
 
-def _run(given: dict[str, Any], listen: Listener) -> Run:
-    earlier, stored = None, None
+def _say_notes(stage: str, done: int, total: int, figures: dict[str, Any]) -> None:
+    if "note" in figures and not distributed.rank():
+        logging.getLogger("imr_fast").warning("imr_fast: %s", figures["note"])
+
+
+def _run(written: Mapping[str, Any], called: dict[str, Any], listen: Listener) -> Run:
+    earlier, stored, given = None, None, {**written, **called}
     if given.get("resume"):
         earlier, stored = distributed.on_first(lambda: folders.read_run(given.get("out")))
-    settings = resolve(given, earlier)
+    seed = Settings(seed={**(earlier or {}), **given}.get("seed", 0)).seed
+    called, supplied = take(called, seed)
+    given = {**written, **called}
+    defaults = supplied.defaults(given)
+    if supplied.task is not None and overrides(supplied.task, "loss"):
+        defaults["select"] = "loss"
+    settings = resolve(given, earlier, defaults)
+    supplied.check_complete(settings)
     device = check_device(settings.device)
     check_loggers(settings)
     distributed.on_first(lambda: folders.check_free(settings))
-    test = test_source(settings)
-    train, validation = training_splits(settings)
-    trainer = Trainer(settings, train, device, stored)
-    trainer.check_fit(validation)
+    test = test_source(settings, supplied.data)
+    setup = set_up(settings, supplied, device, stored)
+    trainer = Trainer(settings, setup, stored)
     if settings.steps < trainer.step:
         raise InputError(
             f"{settings.out}: is at update {trainer.step}, past {settings.steps} steps"
         )
 
     folder = distributed.on_first(lambda: folders.prepare(settings, trainer.step))
-    puzzles = len(train.parts[0].bounds) - 1
-    sizes = f"{puzzles:,} puzzles of {train.name}, {len(validation):,} for validation"
-    backend = backend_of(trainer.settings.backend)
-    kernels = f"{backend} backend, {trainer.model.dtype}, noise {settings.noise}"
-    listen("training", trainer.step, settings.steps, {"note": f"{folder}: {sizes}; {kernels}"})
+    train, model, dtype = setup.train.data, setup.model, dtype_of(settings, setup.model, device)
+    noun = "puzzles" if isinstance(setup.task, RuledTask) else "examples"
+    facts = (
+        f"{len(train.parts[0].bounds) - 1:,} {noun} of {train.name}, "
+        f"{len(setup.validation):,} for validation; {setup.assumption}; "
+        f"{backend_of(trainer.settings.backend)} backend, {dtype or 'its own precision'}, "
+        f"noise {settings.noise}"
+    )
+    listen("training", trainer.step, settings.steps, {"note": f"{folder}: {facts}"})
     try:
-        _train(trainer, validation, folder, listen)
+        _train(trainer, folder, listen)
         sections, header = distributed.on_first(lambda: own.read(folder / folders.BEST))
-        model: Any = own.restore(sections, header, ema=True)
-        model = model.compute_in(dtype_of(settings, device)).to(device).eval()
-        report = _evaluate(model, test or validation, settings, folder, listen)
+        own.restore_into(model, sections, ema=True).eval().zero_grad()
+        report = _evaluate(setup, test, settings, folder, listen) if settings.evaluate else None
     except Interrupted as interruption:
         interruption.advice = f"continue with --resume --out {folder}"
         raise
     return Run(folder, settings, trainer.step, header["run"]["step"], model, report)
 
 
-def _train(trainer: Trainer, validation: DataSet, folder: Path, listen: Listener) -> None:
+def _train(trainer: Trainer, folder: Path, listen: Listener) -> None:
     settings, meter, last = trainer.settings, Meter(trainer.settings), folder / folders.LAST
     with contextlib.ExitStack() as stack:
         log = (
@@ -120,7 +146,7 @@ def _train(trainer: Trainer, validation: DataSet, folder: Path, listen: Listener
                 # Saved first, so that a long validation can be cut short at no cost.
                 trainer.save(last, resumable=True)
                 with stop.at_once():
-                    figures = validate(trainer.averaged_model(), validation, settings)
+                    figures = trainer.validate()
                 _select(trainer, figures, folder)
                 record({f"validation_{name}": value for name, value in figures.items()})
                 trainer.save(last, resumable=True)
@@ -161,24 +187,23 @@ def _select(trainer: Trainer, figures: dict[str, float], folder: Path) -> None:
 
 
 def _evaluate(
-    model: Any, data: str | DataSet, settings: Settings, folder: Path, listen: Listener
-) -> Report | None:
-    if not settings.evaluate:
-        return None
-    if isinstance(data, DataSet):
-        data = dataclasses.replace(
-            data, name=f"{data.name} (the validation puzzles; no test split)"
+    setup: Setup, data: str | DataSet | None, settings: Settings, folder: Path, listen: Listener
+) -> Report:
+    if data is None:
+        name = f"{setup.validation.name} (the validation puzzles; no test split)"
+        data = dataclasses.replace(setup.validation, name=name)
+    with setup.precision:
+        return run_evaluation(
+            setup.model,
+            data,
+            task=None if setup.is_assumed else setup.task,
+            out=folder / folders.EVALUATION,
+            name=folder.name,
+            progress=lambda done, total: listen("evaluating", done, total, {}),
+            depth=settings.test_depth,
+            limit=settings.test_examples,
+            stability_window=settings.stability_window,
+            backend=settings.backend,
+            seed=settings.seed,
+            overwrite=True,
         )
-    return run_evaluation(
-        model,
-        data,
-        out=folder / folders.EVALUATION,
-        name=folder.name,
-        progress=lambda done, total: listen("evaluating", done, total, {}),
-        depth=settings.test_depth,
-        limit=settings.test_examples,
-        stability_window=settings.stability_window,
-        backend=settings.backend,
-        seed=settings.seed,
-        overwrite=True,
-    )

@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from imr_fast.engine.rollout import check_depths
 from imr_fast.errors import InputError, check_count, check_number
+from imr_fast.models import FAMILIES
+from imr_fast.names import is_code
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +29,8 @@ class Settings:
     device: str = "auto"
     """auto, cpu or cuda."""
     precision: Literal["auto", "float32", "bfloat16", "float64"] = "auto"
-    """The dtype of the arithmetic; auto is bfloat16 on a GPU and float32 on a CPU."""
+    """The dtype of the arithmetic; auto is bfloat16 on a GPU and float32 on a CPU, and leaves your
+    own model as it is."""
     backend: str = "auto"
     """auto, reference, native or triton."""
     lean: bool = True
@@ -45,11 +48,14 @@ class Settings:
     """At most this many validation puzzles."""
     test_examples: int | None = None
     """At most this many test puzzles of each size."""
+    task: str = "auto"
+    """sudoku, maze, maze-image, pixels, classes, or package.module:MyTask. auto is the one whose
+    rules the data obeys."""
     augment: bool = True
-    """Pass each Sudoku through a random symmetry."""
+    """Apply the task's augmentation: for Sudoku, a random symmetry."""
 
-    model: Literal["eqr", "dt"] = "eqr"
-    """The architecture. The sizes below, but for width, are EqR's."""
+    model: str = "eqr"
+    """eqr, dt, or package.module:factory. The sizes below are EqR's, and width is also DT's."""
     init: str | None = None
     """A checkpoint to start from. Its architecture replaces the sizes below."""
     width: int = 512
@@ -107,7 +113,7 @@ class Settings:
     prefix_lr: float = 1e-4
     """For signSGD on the prefix."""
     block_lr_scale: float = 1.0
-    """Multiplies the learning rate of Deep Thinking's recurrent block."""
+    """Multiplies the learning rate of the recurrent block, for Deep Thinking or an ImR."""
     warmup: int = 2000
     """Updates over which the learning rate rises linearly."""
     decay_steps: int | None = None
@@ -149,7 +155,12 @@ class Settings:
             raise InputError("beta1 and beta2 must be below 1")
         if self.resume and (self.overwrite or self.out is None):
             raise InputError("resume needs the run's folder (--out), and cannot go with overwrite")
-        if self.method == "finetune" and self.init is None:
+        if self.model not in FAMILIES and not is_code(self.model):
+            raise InputError(
+                f"model must be one of {', '.join(FAMILIES)}, or package.module:factory, "
+                f"not {self.model!r}"
+            )
+        if self.method == "finetune" and self.init is None and not is_code(self.model):
             raise InputError("fine-tuning needs a model: imr-fast finetune MODEL, or --init MODEL")
 
     def averaging(self, depth: int, burn_in: int) -> dict[str, Any]:

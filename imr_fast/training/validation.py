@@ -6,12 +6,15 @@ import numpy as np
 import torch
 
 from imr_fast import distributed
+from imr_fast.core import trees
+from imr_fast.core.answers import Answers
+from imr_fast.core.reasoner import Reasoner, device_of
+from imr_fast.core.task import Task
 from imr_fast.data.dataset import DataSet
 from imr_fast.data.hashing import seeds_for
-from imr_fast.evaluation.batch import device_of
-from imr_fast.training import losses
+from imr_fast.engine.rollout import rollout
+from imr_fast.training.sampler import Stream
 from imr_fast.training.settings import Settings
-from imr_fast.training.slots import Stream
 
 
 def validation_window(settings: Settings) -> dict[str, Any]:
@@ -22,27 +25,32 @@ def validation_window(settings: Settings) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def validate(model: Any, data: DataSet, settings: Settings) -> dict[str, float]:
-    """Accuracy and task loss. Each example has the same start and noise at every validation."""
+def validate(model: Reasoner, task: Task, data: DataSet, settings: Settings) -> dict[str, float]:
+    """Accuracies and task loss. Each example has the same start and noise at every validation."""
     (part,), device = data.parts, device_of(model)
     mine = np.arange(distributed.rank(), len(part), distributed.world_size())
     size = settings.micro_batch or -(-settings.batch // distributed.world_size())
-    sums = torch.zeros(3, dtype=torch.float64, device=device)
+    sums = torch.zeros(5, dtype=torch.float64, device=device)
     for first in range(0, len(mine), size):
         rows = mine[first : first + size]
-        x, target = (tensor.to(device) for tensor in part.batch(rows))
-        out = model(
+        x, target = trees.to(part.batch(rows), device)
+        out = rollout(
+            model,
             x,
             **validation_window(settings),
             noise=settings.noise,
             seeds=seeds_for(settings.seed, Stream.VALIDATION, rows),
             backend=settings.backend,
         )
-        sums[0] += (losses.is_solved(model.predict(out.mean_logits, x), target) & out.finite).sum()
-        sums[1] += losses.task_loss(out.mean_logits, x, target, settings.loss)
-        sums[2] += losses.cell_weights(x, target).sum()
-    solved, loss, weight = distributed.add_up(sums).tolist()
-    return {"accuracy": solved / len(part), "loss": loss / max(1, weight)}
+        answers = Answers(task, x, target)
+        cells = answers.scored.reshape(len(rows), -1).sum(1)
+        wrong = answers.differences(answers.predict(out.mean_logits))
+        solved, right = (wrong == 0) & out.finite, (cells - wrong) * out.finite
+        figures = solved, right, cells, answers.loss(out.mean_logits), answers.weight
+        sums += torch.stack([each.sum(dtype=torch.float64) for each in figures])
+    solved, right, cells, loss, weight = distributed.add_up(sums).tolist()
+    loss, share = loss / max(1, weight), right / max(1, cells)
+    return {"accuracy": solved / len(part), "cell_accuracy": share, "loss": loss}
 
 
 def merit(figures: dict[str, float], settings: Settings) -> list[float]:

@@ -62,6 +62,15 @@ inline thread_local std::deque<std::vector<Copy>> copies;
 
 inline void __syncthreads() { block->everyone.wait(); }
 inline void atomicOr(int32_t* to, int32_t bits) { __atomic_fetch_or(to, bits, __ATOMIC_RELAXED); }
+inline void atomicAdd(int32_t* to, int32_t value) {
+  __atomic_fetch_add(to, value, __ATOMIC_RELAXED);
+}
+inline void atomicAdd(double* to, double value) {
+  double seen = 0, sum = value;
+  while (!__atomic_compare_exchange(to, &seen, &sum, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    sum = seen + value;
+  }
+}
 
 inline void use_device(int) {}
 template <class Argument>

@@ -218,15 +218,6 @@ void trap() {
   _Exit(1);
 }
 
-void atomicAdd(int32_t* to, int32_t value) { __atomic_fetch_add(to, value, __ATOMIC_RELAXED); }
-
-void atomicAdd(double* to, double value) {
-  double seen = 0, sum = value;
-  while (!__atomic_compare_exchange(to, &seen, &sum, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-    sum = seen + value;
-  }
-}
-
 void init_barrier(uint64_t* barrier, int arrivals) {
   const std::lock_guard lock(barriers_mutex);
   Mbarrier& state = barriers.emplace_back();

@@ -40,9 +40,6 @@ void lower_registers() {}
 template <int Count>
 void raise_registers() {}
 
-void atomicAdd(int32_t* to, int32_t value);
-void atomicAdd(double* to, double value);
-
 void init_barrier(uint64_t* barrier, int arrivals);
 void publish_barriers();
 void arrive_expecting(uint64_t* barrier, int bytes);

@@ -8,7 +8,7 @@ namespace hopper = imr::cuda::hopper;
 
 hopper::Filter filter() { return {Tensor{}, number(), number(), number()}; }
 
-hopper::Scoring scoring() { return {number(), Tensor{}, readout(), Tensor{}, Tensor{}, Tensor{}}; }
+hopper::Scoring scoring() { return {number(), Tensor{}, readout()}; }
 
 int main(int, char** words) {
   next_word = words + 2;

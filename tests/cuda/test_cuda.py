@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 import imr_fast
+from imr_fast.core.noise import Noise
 from imr_fast.kernels.dt import cuda
-from imr_fast.kernels.noise import Noise
 from tests.cuda.emulation import Fault
 from tests.helpers import DT32, ROOT, assert_same, batch_for, error, gradients, lively_dt
 from tests.kernels.catalogue import force
@@ -76,7 +76,7 @@ def test_the_loop_with_its_sum_and_flags(device):
         loop = dynamics.loop(dynamics.start(None))
         loop.advance(1, average=False)
         target = model.predict(plain.last_logits, x)
-        flags = loop.score(2, target)
+        flags, wrong, loss = loop.score(2, target, torch.zeros(3, device=device))
     truth = model.compute_in(torch.float64)(x, backend="reference", **options)
     assert error(loop.total / 2, truth.mean_logits) <= 2 * error(
         plain.mean_logits, truth.mean_logits
@@ -89,6 +89,10 @@ def test_the_loop_with_its_sum_and_flags(device):
     pairs = [(mean, target), (last, target), (mean, before), (last, before)]
     expected = sum((a != b).flatten(1).any(1).int() << bit for bit, (a, b) in enumerate(pairs))
     assert flags[1].tolist() == expected.tolist() and flags[0].any()
+    for readout, (answer, logits) in enumerate(((mean, loop.total / 2), (last, loop.last))):
+        assert torch.equal(wrong[1, :, readout], (answer != target).sum((1, 2)).int())
+        losses = F.cross_entropy(logits.double(), target, reduction="none") * (x != 0).any(1)
+        torch.testing.assert_close(loss[1, :, readout], losses.sum((1, 2)), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("device", ["address", GPU], indirect=True)

@@ -8,14 +8,15 @@ import torch
 import torch.nn.functional as F
 
 import imr_fast
+from imr_fast.core import flags
+from imr_fast.core.noise import Noise
 from imr_fast.errors import BackendError
-from imr_fast.kernels import dt, flags, native
+from imr_fast.kernels import dt, native
 from imr_fast.kernels.check import values
 from imr_fast.kernels.dt import hopper
 from imr_fast.kernels.dt.hopper import HopperKernels
 from imr_fast.kernels.dt.hopper_layout import Layout, pack
 from imr_fast.kernels.dt.reference import Kernels
-from imr_fast.kernels.noise import Noise
 from tests import conformance
 from tests.cuda.emulation import Fault
 from tests.helpers import FIXTURES, batch_for, error, lively_dt
@@ -187,7 +188,7 @@ def test_flags(device, monkeypatch):
         expected.append(expected_flags(problem, before, after))
         before = after
     monkeypatch.setattr(at_once, "_parts", lambda steps: [range(1), range(1, steps)])
-    found = at_once.score(4, problem.target)
+    found = at_once.score(4, problem.target, torch.tensor(0)).flags
     assert torch.equal(found, torch.stack(expected))
     assert all(0 < (found[1:] & flag).count_nonzero() < 120 for flag in (1, 2, 4, 8))
 
@@ -213,7 +214,7 @@ def test_several_heads_ride_one_trajectory(device, width, count):
     def totals(kernels, state):
         if isinstance(kernels, HopperKernels):
             loop = kernels.loop_with_heads(state, heads)
-            loop.measure(1, problem.target, torch.tensor(0))
+            loop.score_heads(1, problem.target, torch.tensor(0))
             return dict(enumerate(loop.totals))
         state, found = kernels.step(state, 0), {}
         for index, head in enumerate(heads):
@@ -238,7 +239,7 @@ def test_wrong_pixels_and_losses_with_a_burn_in(device, monkeypatch):
     # The second example is as if new, so its sum must forget that first step.
     terms = torch.tensor([1, 0]) - torch.tensor([[0], [2]])
     monkeypatch.setattr(loop, "_parts", lambda steps: [range(1), range(1, steps)])
-    scores = loop.measure(3, problem.target, terms)
+    scores = loop.score_heads(3, problem.target, terms)
 
     before = [lasts[0], lasts[0]]
     for step, last in enumerate(lasts[1:]):
@@ -307,7 +308,7 @@ def test_a_nan_comes_through_and_stays_in_its_example(device, dtype):
     problem = Problem(device, 20, (3, 4, 4), dtype)
     problem.state[1, 7, 3, 3] = torch.nan
     loop = problem.ours().loop(problem.state)
-    scores = loop.measure(1, problem.target, torch.tensor(0))
+    scores = loop.score_heads(1, problem.target, torch.tensor(0))
     assert (scores.flags[0, 0] & flags.NON_FINITE).tolist() == [0, flags.NON_FINITE, 0]
     for found in (loop.state, loop.total, scores.loss[0, 0]):
         assert found.isnan().flatten(1).any(1).tolist() == [False, True, False]
@@ -323,7 +324,8 @@ def test_overflow_in_float16_becomes_nan(device, sign):
         weight.fill_(1 / 64)
     problem.state[0], problem.state[1] = 0, 60_000
     loop = problem.ours().loop(problem.state)
-    assert (loop.score(1, problem.target)[0] & flags.NON_FINITE).tolist() == [0, flags.NON_FINITE]
+    found = loop.score(1, problem.target, torch.tensor(0)).flags
+    assert (found[0] & flags.NON_FINITE).tolist() == [0, flags.NON_FINITE]
     assert loop.state[0].isfinite().all() and loop.state[1].isnan().all()
 
 
@@ -391,7 +393,7 @@ def test_what_the_kernels_do_not_take_is_refused(emulate):
         Problem(device, 4, (1, 2, 2), torch.float32).ours()
     problem = Problem(device, 4, (2, 2, 2))
     with pytest.raises(ValueError, match="target must be"):
-        problem.ours().loop(problem.state).score(1, problem.target[:1])
+        problem.ours().loop(problem.state).score(1, problem.target[:1], torch.tensor(0))
 
 
 def test_require_gives_the_cause(emulate, monkeypatch):

@@ -31,7 +31,9 @@ struct Tensor {
 };
 
 inline imr::Images images() { return {number(), number(), number()}; }
-inline imr::DtReadout readout() { return {Tensor{}, Tensor{}, Tensor{}, Tensor{}, Tensor{}}; }
+inline imr::DtReadout readout() {
+  return {Tensor{}, Tensor{}, Tensor{}, Tensor{}, Tensor{}, Tensor{}, Tensor{}, Tensor{}};
+}
 inline imr::cuda::Place place() {
   return {number(), static_cast<uintptr_t>(number()), number() != 0};
 }

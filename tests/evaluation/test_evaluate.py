@@ -7,10 +7,12 @@ import pytest
 import torch
 
 import imr_fast
-from imr_fast.data.sources import load_data
 from imr_fast.evaluation import schedule
+from imr_fast.evaluation.job import Job
 from imr_fast.evaluation.options import Options
 from imr_fast.evaluation.portrait import portray
+from imr_fast.tasks.mazes.task import Pixels
+from imr_fast.tasks.sources import load_data
 from tests.helpers import DT32, python, small_eqr
 
 MAZES = ("--data", "ood-mazes:9,19", "--limit", 3, "--device", "cpu")
@@ -87,7 +89,10 @@ def test_a_stopped_example_gives_its_place_to_the_next(monkeypatch):
     monkeypatch.setattr(
         schedule,
         "advance",
-        lambda batch, *a: (sizes.append({t.depth for t in batch.tracks}), advance(batch, *a)),
+        lambda job, batch, n: (
+            sizes.append({t.depth for t in batch.tracks}),
+            advance(job, batch, n),
+        ),
     )
     imr_fast.run_evaluation(
         imr_fast.load(DT32), "ood-mazes:9", limit=12, depth=200, early_stop=True, batch=4, window=10
@@ -254,7 +259,7 @@ def test_compare_gives_the_mean_and_sd_over_seeds(command):
 def test_the_principal_components_equal_those_of_the_stored_trajectory():
     model, part = imr_fast.load(DT32), load_data("ood-mazes:9", "test", 1).parts[0]
     with torch.no_grad():
-        plane = portray(model, Options(depth=20), part, 0, [20]).planes[0]
+        plane = portray(Job(model, Pixels(), Options(depth=20)), part, 0, [20]).planes[0]
         x = part.batch([0])[0]
         states = [
             model.projection(x).relu(),

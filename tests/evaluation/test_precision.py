@@ -11,13 +11,17 @@ import torch
 
 import imr_fast
 from imr_fast import cli
-from imr_fast.data import maze_files, mazes
-from imr_fast.data.sources import load_data
+from imr_fast.core.flags import NON_FINITE
 from imr_fast.errors import BackendError
-from imr_fast.evaluation import output, schedule
+from imr_fast.evaluation import schedule
 from imr_fast.evaluation.solving import solve_batch
-from imr_fast.evaluation.tables import remarks
 from imr_fast.kernels import cards
+from imr_fast.reports import folder as output
+from imr_fast.reports.tables import remarks
+from imr_fast.tasks.mazes import files as maze_files
+from imr_fast.tasks.mazes import grids as mazes
+from imr_fast.tasks.mazes.task import MazeImages
+from imr_fast.tasks.sources import load_data
 from tests.helpers import DT32, FIXTURES, python, small_eqr
 
 pytestmark = [
@@ -136,13 +140,13 @@ def test_overflows_run_again_in_float32_and_the_model_stays_as_it_was(how):
 def test_one_restart_that_overflows_sends_the_whole_example_again(monkeypatch):
     advance, ran = schedule.advance, []
 
-    def overflow_once(batch, *arguments):
-        advance(batch, *arguments)
+    def overflow_once(job, batch, steps):
+        advance(job, batch, steps)
         for track in batch.tracks:
-            if batch.model.dtype == torch.float32:
+            if job.model.dtype == torch.float32:
                 ran.append((track.index, track.restart))
             elif (track.index, track.restart) == (1, 2):
-                track.flags[-1] |= imr_fast.kernels.flags.NON_FINITE
+                track.flags[-1] |= NON_FINITE
 
     monkeypatch.setattr(schedule, "advance", overflow_once)
     model = small_eqr(cells=16).compute_in(torch.float16)
@@ -183,8 +187,8 @@ def test_reruns_are_shown_and_drawn_without_the_named_backend(command, card, bin
     with Path("out/examples.csv").open() as file:
         header, *rows = csv.reader(file)
     older = (FIXTURES / "format-1" / "eval" / "examples.csv").read_text().splitlines()[0]
-    assert header == [*older.split(","), "rerun_in_float32"]
-    assert [row[-1] for row in rows] == ["1"] * 4
+    assert header == [*older.split(","), "rerun_in_float32", "mean_wrong_cells", "last_wrong_cells"]
+    assert [row[-3] for row in rows] == ["1"] * 4
 
 
 def test_two_processes_keep_a_stored_precision_and_add_up_their_reruns():
@@ -210,9 +214,9 @@ def test_solve_counts_reruns_beside_its_json_lines(card, capsys):
 
 
 def test_solving_runs_only_the_overflows_again():
-    inputs = loud_mazes()[0].numpy()
+    inputs = loud_mazes()[0]
     half, wide = (
-        solve_batch(imr_fast.load(DT32, dtype=dtype), "image", inputs, 4, 0)
+        solve_batch(imr_fast.load(DT32, dtype=dtype), MazeImages(), inputs, 4, 0)
         for dtype in (torch.float16, torch.float32)
     )
     assert [attempt.rerun for attempt in half] == [False, True, False, True]
@@ -283,6 +287,8 @@ def test_progress_with_nothing_left_still_tells_what_ran(card, binds, monkeypatc
         path = Path("out/progress-0.json")
         stored = json.loads(path.read_text()) | {"format": 1}
         del stored["backends"], stored["tf32"]
+        by_degree = [entry for entry in stored.pop("sums") if entry[0] == "start_degree"]
+        stored["correct"] = [[9, degree, sums[0][:2]] for _, degree, sums in by_degree]
         path.write_text(json.dumps(stored))
     card(None)
     report = evaluate()

@@ -4,12 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from imr_fast.core.noise import Noise
 from imr_fast.kernels import dt, native
 from imr_fast.kernels.check.scratch import Scratch
 from imr_fast.kernels.distances import relative_distances
 from imr_fast.kernels.dt.cpu import CpuKernels
 from imr_fast.kernels.eqr.whole import UPDATE
-from imr_fast.kernels.noise import Noise, normal
+from imr_fast.kernels.noise import normal
 from imr_fast.kernels.variants import Case
 from imr_fast.kernels.workspace import Sizes
 from tests.helpers import assert_same, batch_for, error, gradients, lively_dt, small_eqr

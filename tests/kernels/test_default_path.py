@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import imr_fast
-from imr_fast.data import maze_files, mazes
-from imr_fast.evaluation import output
 from imr_fast.kernels import backends, cards, dt, eqr
 from imr_fast.kernels.check import child, timing, values
 from imr_fast.kernels.check.values import Verdict
+from imr_fast.reports import folder as output
+from imr_fast.tasks.mazes import files as maze_files
+from imr_fast.tasks.mazes import grids as mazes
 from tests.cuda.emulation import Builder, Emulated, stand_in
 from tests.helpers import lively_dt, small_eqr
 from tests.kernels.catalogue import H100

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import imr_fast
+from imr_fast.core.noise import Noise
 from imr_fast.errors import BackendError
 from imr_fast.kernels import backends, cards, variants
 from imr_fast.kernels.check import cache, child, first_use, timing, values
-from imr_fast.kernels.noise import Noise
 from imr_fast.models import deep_thinking
 from tests.helpers import batch_for, lively_dt, small_eqr
 from tests.kernels import planted

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from imr_fast.kernels.noise import normal, philox, truncate
+from imr_fast.core.noise import philox
+from imr_fast.kernels.noise import normal, truncate
 from tests.helpers import DEVICE, small_eqr
 
 

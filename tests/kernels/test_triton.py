@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import imr_fast
+from imr_fast.core.noise import Noise
 from imr_fast.kernels import plan
 from imr_fast.kernels.attention.reference import rotation_table
 from imr_fast.kernels.attention_gradient import fused
-from imr_fast.kernels.noise import Noise
 from imr_fast.kernels.swiglu.packing import pack
 from imr_fast.kernels.variants import Tiles
 from tests.helpers import DEVICE, assert_same, batch_for, error, gradients, lively_dt, small_eqr

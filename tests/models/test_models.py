@@ -167,3 +167,14 @@ def test_a_non_finite_state_is_reported_and_stays_in_its_example(name, backend):
         out = model(x, depth=3, state=state, backend=backend)
     assert out.finite.tolist() == [False, True, True]
     assert torch.equal(out.mean_logits[1:], clean.mean_logits[1:])
+
+
+@pytest.mark.parametrize("mixing", ["mixer", "attention"])
+def test_the_layers_forward_is_the_shared_network(mixing):
+    model = small_eqr(mixing, layers=2, low_updates=1, damping=1.0)
+    x = batch_for(model)
+    high, low = torch.randn(2, *model.embed(x).shape)
+    network = torch.nn.Sequential(*model.layers)
+    new_low = network(low + (high + model.embed(x)))
+    found = model(x, depth=1, state=(high, low), backend="reference").state
+    torch.testing.assert_close(found, (network(high + new_low), new_low))

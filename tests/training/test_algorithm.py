@@ -9,14 +9,18 @@ import torch
 
 import imr_fast
 from imr_fast import distributed
+from imr_fast.core.answers import Answers
+from imr_fast.core.task import stablemax_scores
 from imr_fast.data.dataset import DataSet, Part
-from imr_fast.data.sudoku import is_solution
-from imr_fast.training import losses
-from imr_fast.training.methods import Update, halts
+from imr_fast.evaluation.fitting import Fit
+from imr_fast.tasks.mazes.task import Pixels
+from imr_fast.tasks.sudoku.grids import is_solution
+from imr_fast.training.methods import halts
 from imr_fast.training.optimizers import rate_factor
 from imr_fast.training.resolve import resolve
-from imr_fast.training.slots import Sampler
-from imr_fast.training.splits import training_splits
+from imr_fast.training.sampler import Sampler
+from imr_fast.training.setup import set_up
+from imr_fast.training.supplied import Supplied
 from imr_fast.training.trainer import Trainer
 from imr_fast.training.validation import validation_window
 from tests.helpers import TINY, assert_same, gloo_threads, python
@@ -26,7 +30,7 @@ DT = {"preset": "dt-imr", "data": "dt-mazes:size=5", "width": 4, "depth": 3, "gr
 
 def trainer(**changes):
     settings = resolve({**TINY, "precision": "float64", "backend": "reference", **changes})
-    return Trainer(settings, training_splits(settings)[0], torch.device("cpu"))
+    return Trainer(settings, set_up(settings, Supplied(), torch.device("cpu")))
 
 
 def test_adam_atan2():
@@ -54,22 +58,26 @@ def test_warm_up_the_prefix_and_the_ema():
     head = run.model.head.detach().clone()
     run.update()
     torch.testing.assert_close(run.model.prefix, 2 * (1 - 0.1) - 0.1 * run.model.prefix.grad.sign())
-    averaged = run.averaged_model()
-    torch.testing.assert_close(averaged.head, 0.75 * head + 0.25 * run.model.head)
-    assert torch.equal(averaged.prefix, run.model.prefix) and not torch.equal(head, run.model.head)
+    trained, prefix = run.model.head.detach().clone(), run.model.prefix.detach().clone()
+    with run.averaged():
+        torch.testing.assert_close(run.model.head, 0.75 * head + 0.25 * trained)
+        assert torch.equal(run.model.prefix, prefix)
+    assert torch.equal(run.model.head, trained) and not torch.equal(head, trained)
 
 
 def test_stablemax_and_how_cells_are_weighted():
     logits = torch.tensor([2.0, 0.0, -1.0, 1.0], requires_grad=True)
-    log_p = losses.log_stablemax(logits)
+    log_p = stablemax_scores(logits).log_softmax(-1)
     assert log_p.exp().tolist() == pytest.approx([3 / 6.5, 1 / 6.5, 0.5 / 6.5, 2 / 6.5])
-    assert torch.autograd.gradcheck(losses.log_stablemax, logits.double(), atol=1e-4)
+    assert torch.autograd.gradcheck(stablemax_scores, logits.double(), atol=1e-4)
 
     target = torch.tensor([[0, -1], [0, 1]])  # each example counts alike
-    loss = losses.task_loss(logits.expand(2, 2, 4), target, target, "stablemax")
+    task = imr_fast.Task()
+    task._stablemax = True
+    loss = Answers(task, target, target).loss(logits.expand(2, 2, 4)).sum()
     assert loss.item() == pytest.approx(-math.log(3 / 6.5) * 1.5 - math.log(1 / 6.5) * 0.5)
     image = torch.tensor([0.0, 1.0, 1.0]).expand(1, 3, 1, 3)  # and each open pixel
-    loss = losses.task_loss(torch.zeros(1, 2, 1, 3), image, torch.zeros(1, 1, 3).long(), "softmax")
+    loss = Answers(Pixels(), image, torch.zeros(1, 1, 3).long()).loss(torch.zeros(1, 2, 1, 3))
     assert loss.item() == pytest.approx(2 * math.log(2))
 
 
@@ -95,15 +103,15 @@ def test_slots_carry_their_states_until_they_are_refilled(monkeypatch):
     monkeypatch.setattr(
         "imr_fast.training.methods.halts", lambda *_: np.array([False, True, False])
     )
-    before = run.slots.x.clone()
+    before = run.slots.trajectory.x.clone()
     figures = run.update()
-    assert (run.slots.x == before).all(1).tolist() == [True, False, True]
+    assert (run.slots.trajectory.x == before).all(1).tolist() == [True, False, True]
     assert run.slots.outer_steps.tolist() == [1, 0, 1] and (
         figures["ended"],
         figures["outer_steps"],
     ) == (1, 1)
-    start = Update(run.model, run.slots, run.settings, 2).starting_state(slice(None))
-    for new, carried in zip(start, run.slots.state, strict=True):
+    start = run.slots.trajectory.reseed(run.slots.seeds(2)).loop.state
+    for new, carried in zip(start, run.slots.trajectory.state, strict=True):
         assert (new == carried).flatten(1).all(1).tolist() == [
             True,
             False,
@@ -120,7 +128,7 @@ def test_the_halting_head_ends_an_example(bias, outer_steps):
 
 def test_the_loss_of_deep_supervision():
     run = trainer(loss="softmax", readout="last")
-    x, target = run.slots.x.clone(), run.slots.target.clone()
+    x, target = run.slots.trajectory.x.clone(), run.slots.target.clone()
     out = run.model(
         x, depth=3, burn_in=2, grad_steps=2, seeds=run.slots.seeds(1), backend="reference"
     )
@@ -163,15 +171,21 @@ def test_progressive_training_draws_n_and_k(monkeypatch):
 
 def test_an_epoch_takes_one_member_of_each_group():
     rows = np.arange(9)[:, None]
-    data = DataSet("groups", "tokens", 9, [Part(rows, rows, groups=np.array([0, 3, 6, 9]))])
-    drawn = Sampler(data, resolve({})).draw(list(range(90)))[0].view(30, 3)
+    data = DataSet("groups", None, 9, [Part(rows, rows, groups=np.array([0, 3, 6, 9]))])
+    drawn = (
+        Sampler(Fit(data, imr_fast.Task(), [], 9, True), resolve({}))
+        .draw(list(range(90)))[0]
+        .view(30, 3)
+    )
     assert ((drawn // 3).sort().values == torch.arange(3)).all()
     assert len(drawn.unique()) == 9 and len((drawn // 3).unique(dim=0)) > 3
 
 
 def test_augmented_sudoku_stays_solved():
     settings = resolve({**TINY, "data": "sudoku:size=6", "train_examples": 1})
-    x, target = Sampler(training_splits(settings)[0], settings).draw(list(range(20)))
+    x, target = Sampler(set_up(settings, Supplied(), torch.device("cpu")).train, settings).draw(
+        list(range(20))
+    )
     assert len(x.unique(dim=0)) == 20
     assert all(is_solution(a.numpy() - 1, b.numpy() - 1) for a, b in zip(x, target, strict=True))
 

@@ -12,11 +12,12 @@ import yaml
 
 import imr_fast
 from imr_fast.checkpoints import own
-from imr_fast.data import sudoku
-from imr_fast.data.sources import export
+from imr_fast.tasks.sources import export
+from imr_fast.tasks.sudoku import grids as sudoku
 from imr_fast.training.presets import PRESETS
 from imr_fast.training.resolve import resolve
-from imr_fast.training.splits import training_splits
+from imr_fast.training.setup import set_up
+from imr_fast.training.supplied import Supplied
 from tests.helpers import DT32, TINY, flags
 
 EQR = {
@@ -110,6 +111,11 @@ for name, task, readout, depth, grad_steps in [
 ]:
     row = EQR | SCRATCH | task | {"readout": readout, "depth": depth, "grad_steps": grad_steps}
     PAPER |= {name: row | {"prefix": 16}, f"{name}-no-prefix": row | {"prefix": 0}}
+
+
+def splits(settings):
+    setup = set_up(settings, Supplied(), torch.device("cpu"))
+    return setup.train.data, setup.validation
 
 
 @pytest.mark.parametrize("preset", PAPER)
@@ -216,9 +222,9 @@ def test_validation_excludes_training_puzzles_up_to_symmetry():
         Path(name).write_text(
             "\n".join(",".join("".join(map(str, g)) for g in pair) for pair in pairs)
         )
-    _, validation = training_splits(resolve({"data": "train.txt", "validation_data": "other.txt"}))
+    _, validation = splits(resolve({"data": "train.txt", "validation_data": "other.txt"}))
     assert (validation.parts[0].inputs[:] - 1).tolist() == [puzzles[3][0].tolist()]
-    train, validation = training_splits(resolve({"data": "train.txt"}))
+    train, validation = splits(resolve({"data": "train.txt"}))
     rows = {row.tobytes() for data in (train, validation) for row in data.parts[0].inputs[:]}
     assert (len(train), len(validation), len(rows)) == (2, 1, 3)
 
@@ -284,7 +290,7 @@ def test_an_augmented_folder_is_limited_and_split_by_puzzle():
     shutil.rmtree("data/validation")
     np.save("data/train/all__group_indices.npy", np.arange(0, 31, 3, dtype=np.int32))
     settings = resolve({"data": "data", "train_examples": 6, "validation_examples": 3})
-    train, validation = training_splits(settings)
+    train, validation = splits(settings)
     assert train.parts[0].bounds.tolist() == list(range(0, 19, 3)) and len(validation) == 3
     rows = [row.tobytes() for row in np.load("data/train/all__inputs.npy")]
     groups = [

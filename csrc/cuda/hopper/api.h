@@ -42,11 +42,7 @@ constexpr int kHeadChannels = 32;  // after a head's first convolution
 struct Scoring {
   int heads;
   const float* filters;  // (heads, 2, 3, 3, 8)
-  DtReadout readout;     // total and last are (heads, images, ...), flags (steps, heads, images)
-  // The other three are all null, or all given. The last axis is the mean readout, then the last.
-  const int64_t* terms;  // (heads, images) in the sum so far; negative while the burn-in lasts
-  int32_t* wrong;        // (steps, heads, images, 2), zeroed: wrong pixels
-  double* loss;          // the same: cross-entropy, summed over the open pixels
+  DtReadout readout;     // its rows are (heads, images)
 };
 
 struct DtRun {

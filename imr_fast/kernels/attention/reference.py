@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from imr_fast.core.state import wide
 from imr_fast.kernels.attention.buffers import Heads
-from imr_fast.kernels.loop import wide
 from imr_fast.kernels.swiglu.reference import norm
 from imr_fast.kernels.variants import Tiles
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from imr_fast.kernels.loop import wide
+from imr_fast.core.state import wide
 from imr_fast.kernels.variants import Case
 from imr_fast.kernels.workspace import Ending
 

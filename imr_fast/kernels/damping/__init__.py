@@ -8,9 +8,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from imr_fast.core.noise import START_STREAMS, Noise
+from imr_fast.core.state import wide
 from imr_fast.kernels.check.scratch import Scratch, Trial
-from imr_fast.kernels.loop import wide
-from imr_fast.kernels.noise import START_STREAMS, Noise
+from imr_fast.kernels.noise import normal
 from imr_fast.kernels.operators import like, operator
 from imr_fast.kernels.swiglu import has_tensor_cores
 from imr_fast.kernels.variants import Choice, Lazy, Operation, Tiles, Variant
@@ -21,7 +22,7 @@ Damp = Callable[[Tensor, Tensor, int], Tensor]
 def plain(damping: float, noise: Noise, backend: str = "reference") -> Damp:
     def damped(h: Tensor, out: Tensor, index: int) -> Tensor:
         mixed = torch.lerp(h.to(wide(h.dtype)), out.to(wide(h.dtype)), damping)
-        return noise.add_to(mixed, index, backend).to(h.dtype)
+        return noise.add_to(mixed, index, backend, normal=normal).to(h.dtype)
 
     return damped
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from imr_fast.core.noise import Noise
 from imr_fast.kernels import plan as plans
 from imr_fast.kernels.dt import hopper, library, tiles, trial
 from imr_fast.kernels.dt.cpu import CpuKernels
 from imr_fast.kernels.dt.cuda import CudaKernels
 from imr_fast.kernels.dt.reference import Kernels
-from imr_fast.kernels.noise import Noise
 from imr_fast.kernels.variants import Case, Operation, Tiles, Variant
 
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
+from imr_fast.core.loop import Loop
+from imr_fast.core.noise import Noise
 from imr_fast.errors import BackendError
 from imr_fast.kernels import native
 from imr_fast.kernels.dt import cuda
@@ -22,8 +24,6 @@ from imr_fast.kernels.dt.hopper_layout import (
 )
 from imr_fast.kernels.dt.hopper_loop import Block, HopperLoop
 from imr_fast.kernels.dt.reference import Kernels
-from imr_fast.kernels.loop import Loop
-from imr_fast.kernels.noise import Noise
 
 MAX_WIDTH = WIDTHS[-1]
 DTYPES = (torch.bfloat16, torch.float16)
@@ -97,9 +97,7 @@ class HopperKernels(Kernels):
 
     def step(self, state: Tensor, depth: int) -> Tensor:
         h = _Layers.apply(self, _STEP, state, self.recall, *self.weights[:5])
-        if self.noise.scale:
-            h = self.noise.add_to(h.permute(0, 2, 3, 1), depth, self.backend).permute(0, 3, 1, 2)
-        return h
+        return self.noisy(h, depth)
 
     def head(self, state: Tensor) -> Tensor:
         return _Layers.apply(self, _HEAD, state, None, *self.weights[5:])

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from imr_fast.core.loop import Loop, Scores
 from imr_fast.kernels import native
 from imr_fast.kernels.dt import cuda
 from imr_fast.kernels.dt.hopper_layout import COLUMNS, Filter, Layout, pack, widened
-from imr_fast.kernels.loop import Loop
+from imr_fast.kernels.dt.native import UNSCORED, Readout, scoring
 
 HEAD_CHANNELS = 32  # after a head's first convolution
 
@@ -24,14 +24,6 @@ class Block:
     of_patches: Tensor  # the input's share of that weight
     patches: Tensor
     open: Tensor  # (batch, height, width): false on a wall
-
-
-class Scores(NamedTuple):
-    """The last axis of `wrong` and `loss` is the mean readout, then the last."""
-
-    flags: Tensor  # (steps, heads, batch) int32
-    wrong: Tensor  # (steps, heads, batch, 2) int32: pixels that differ from the target
-    loss: Tensor  # (steps, heads, batch, 2) float64: cross-entropy, summed over the open pixels
 
 
 class HopperLoop(Loop):
@@ -79,58 +71,32 @@ class HopperLoop(Loop):
 
     def advance(self, steps: int, *, average: bool = True) -> None:
         for part in self._parts(steps):
-            self._run(len(part), average)
+            self._run(len(part), average, UNSCORED)
 
-    def score(self, steps: int, target: Tensor) -> Tensor:
-        target = self._as_bytes(target)
-        flags = target.new_zeros(steps, self._heads, len(target), dtype=torch.int32)
-        for part in self._parts(steps):
-            self._run(len(part), True, target, flags[part.start : part.stop])
-        return flags[:, 0]
+    def score(self, steps: int, target: Tensor, terms: Tensor) -> Scores:
+        return Scores(*(values[:, 0] for values in self.score_heads(steps, target, terms)))
 
-    def measure(self, steps: int, target: Tensor, terms: Tensor) -> Scores:
-        """Advance, and score both readouts of every head against the (batch, H, W) target.
-
-        `terms`, on the device, broadcasts to (heads, batch): each example's depth so far, less each
-        head's burn-in. Until a burn-in is over that head's sum holds only its newest logits, so
-        its mean readout is its last.
-        """
-        target = self._as_bytes(target)
-        shape = (steps, self._heads, len(target))
-        scores = Scores(
-            target.new_zeros(shape, dtype=torch.int32),
-            target.new_zeros(*shape, 2, dtype=torch.int32),
-            target.new_zeros(*shape, 2, dtype=torch.float64),
-        )
-        terms = terms.to(target.device, torch.int64).expand(shape[1:])
-        for part in self._parts(steps):
-            flags, wrong, loss = (rows[part.start : part.stop] for rows in scores)
-            tallies = ((terms + part.start).contiguous(), wrong, loss)
-            self._run(len(part), True, target, flags, tallies)
-        return scores
-
-    def _as_bytes(self, target: Tensor) -> Tensor:
+    def score_heads(self, steps: int, target: Tensor, terms: Tensor) -> Scores:
+        """By step, head and example. Each head may have its own `terms`, and so its burn-in."""
         if target.shape != self._block.open.shape:
             raise ValueError(f"target must be {self._block.open.shape}, not {target.shape}")
-        return target.to(self._state.device, torch.uint8).contiguous()
+        target = target.to(self._state.device, torch.uint8).contiguous()
+        scores = Scores.zeros(target, steps, self._heads, len(target))
+        terms = terms.to(target.device, torch.int64).expand(self._heads, len(target))
+        for part in self._parts(steps):
+            self._run(len(part), True, scoring(part, target, terms, scores))
+        return scores
 
     def _parts(self, steps: int) -> list[range]:
         # A call only queues work, so it need not be cut short for Ctrl-C as often as on the CPU.
         return native.split_steps(steps, 90 * self._recall.inputs * self._state.numel() / 1000)
 
-    def _run(
-        self,
-        steps: int,
-        average: bool,
-        target: Tensor | None = None,
-        flags: Tensor | None = None,
-        tallies: tuple[Tensor | None, ...] = (None, None, None),
-    ) -> None:
+    def _run(self, steps: int, average: bool, scored: Readout) -> None:
         if average and self.totals is None:
             shape = (self._heads, self._shape[0], 2, *self._shape[2:])
             self.resume(*(self._state.new_zeros(shape, dtype=torch.float32) for _ in range(2)))
         block = self._block
-        readout = (self.totals if average else None, self.lasts, block.open, target, flags)
+        readout = (self.totals if average else None, self.lasts, block.open, *scored)
         with cuda._place(self._state) as place:
             native.cuda_build().hopper.run_dt(
                 self._layout.described,
@@ -142,7 +108,7 @@ class HopperLoop(Loop):
                 self._state,
                 self._recalled,
                 self._scratch,
-                (self._heads, self._thirds, readout, *tallies),
+                (self._heads, self._thirds, readout),
                 steps,
                 place,
             )

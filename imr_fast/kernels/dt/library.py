@@ -5,9 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
+from imr_fast.core.loop import Loop, Scores
 from imr_fast.kernels import graphs
 from imr_fast.kernels.dt.reference import Kernels
-from imr_fast.kernels.loop import Loop
 from imr_fast.kernels.variants import Lazy
 
 
@@ -45,7 +45,8 @@ class _ScoredLoop(Loop):
         self._taps = kernels.weights[7].detach().float().permute(0, 2, 3, 1).contiguous()
         self._open = (kernels.x != 0).any(1).to(torch.uint8).contiguous()
         self._target = torch.zeros_like(self._open)
-        self._flags = state.new_zeros(len(state), dtype=torch.int32)
+        self._terms = state.new_ones(len(state), dtype=torch.int64)
+        self._newest = Scores.zeros(state, len(state))
         self.resume(None, None)
 
     def resume(self, total: Tensor | None, last: Tensor | None) -> None:
@@ -59,13 +60,16 @@ class _ScoredLoop(Loop):
             self.last = torch.zeros_like(self.total)
         self._graphs[average].run(functools.partial(self._step, average), steps)
 
-    def score(self, steps: int, target: Tensor) -> Tensor:
+    def score(self, steps: int, target: Tensor, terms: Tensor) -> Scores:
         self._target.copy_(target)
-        flags = self._flags.new_empty(steps, len(target))
-        for row in flags:
+        self._terms.copy_(terms)
+        scores = Scores.zeros(target, steps, len(target))
+        for rows in zip(*scores, strict=True):
             self.advance(1)
-            row.copy_(self._flags)
-        return flags
+            for row, newest in zip(rows, self._newest, strict=True):
+                row.copy_(newest)
+        self._terms.fill_(1)  # `advance` knows no burn-in
+        return scores
 
     def _step(self, average: bool) -> None:
         kernels = self._kernels
@@ -74,5 +78,7 @@ class _ScoredLoop(Loop):
         self.state = self.state.copy_(state) if graphs.pays(state) else state
         if average:
             hidden = kernels.conv(6, kernels.conv(5, state))
-            sums = self.total, self.last, self._open, self._target, self._flags.zero_()
+            known = self._open, self._target, self._terms
+            sums = self.total, self.last, *known, *(values.zero_() for values in self._newest)
             Lazy("dt.readout:read_out")(hidden, self._taps, sums)
+            self._terms += 1

@@ -9,12 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
+from imr_fast.core.loop import Loop, Scores
+from imr_fast.core.noise import Noise
 from imr_fast.kernels import native
 from imr_fast.kernels.dt.reference import Kernels
-from imr_fast.kernels.loop import Loop
-from imr_fast.kernels.noise import Noise
 
-Readout = tuple[Tensor | None, ...]  # total, last, open, target, flags: see csrc/arguments.h
+Readout = tuple[Tensor | None, ...]  # DtReadout of csrc/arguments.h
+
+
+def scoring(part: range, target: Tensor, terms: Tensor, scores: Scores) -> Readout:
+    """The last five of a Readout, for one native call."""
+    rows = (values[part.start : part.stop] for values in scores)
+    return target, (terms + part.start).contiguous(), *rows
+
+
+UNSCORED: Readout = (None,) * 5
 
 
 class NativeKernels(Kernels, abc.ABC):
@@ -117,23 +126,24 @@ class _NativeLoop(Loop):
         self.state = _unpadded(self._state, kernels.width)
 
     def advance(self, steps: int, *, average: bool = True) -> None:
-        self._run(steps, average)
+        for part in self._parts(steps):
+            self._run(len(part), average, UNSCORED)
 
-    def score(self, steps: int, target: Tensor) -> Tensor:
-        flags = self._state.new_zeros(steps, len(target), dtype=torch.int32)
-        self._run(steps, True, target.to(torch.uint8).contiguous(), flags)
-        return flags
+    def score(self, steps: int, target: Tensor, terms: Tensor) -> Scores:
+        scores, target = Scores.zeros(target, steps, len(target)), target.byte().contiguous()
+        for part in self._parts(steps):
+            self._run(len(part), True, scoring(part, target, terms.long(), scores))
+        return scores
 
-    def _run(
-        self, steps: int, average: bool, target: Tensor | None = None, flags: Tensor | None = None
-    ) -> None:
-        batch, height, width, channels = self._state.shape
-        if average and steps and self.total is None:
+    def _parts(self, steps: int) -> list[range]:
+        # A GPU call only queues work, so it need not be cut short for Ctrl-C as often.
+        flops = 90 * self._state.shape[3] * self._state.numel()
+        return native.split_steps(steps, flops / (1000 if self._state.is_cuda else 1))
+
+    def _run(self, steps: int, average: bool, scored: Readout) -> None:
+        if average and self.total is None:
+            batch, height, width, _ = self._state.shape
             self.total = self._state.new_zeros(batch, 2, height, width, dtype=torch.float32)
             self.last = torch.zeros_like(self.total)
-        # A GPU call only queues work, so it need not be cut short for Ctrl-C as often.
-        flops = 90 * channels * self._state.numel() / (1000 if self._state.is_cuda else 1)
-        for part in native.split_steps(steps, flops):
-            rows = None if flags is None else flags[part.start : part.stop]
-            readout = (self.total if average else None, self.last, self._open, target, rows)
-            self._kernels.iterate(self._state, self._recall, readout, len(part))
+        readout = (self.total if average else None, self.last, self._open, *scored)
+        self._kernels.iterate(self._state, self._recall, readout, steps)

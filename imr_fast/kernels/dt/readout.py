@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from imr_fast.kernels import flags
+from imr_fast.core import flags
 from imr_fast.kernels.triton import launch
 
 PIXELS = tl.constexpr(256)
@@ -18,11 +18,24 @@ def _anywhere(facts: tl.tensor, FLAG: tl.constexpr) -> tl.tensor:
     return tl.max(facts.to(tl.int32)) * FLAG
 
 
+@triton.jit
+def _tally(
+    wrong: tl.tensor, loss: tl.tensor, lead: tl.tensor, is_open: tl.tensor, target: tl.tensor
+) -> None:
+    """`lead` is the logit of the path less the other."""
+    tl.atomic_add(wrong, tl.sum(((is_open & (lead > 0)) != target).to(tl.int32)), sem="relaxed")
+    lead = tl.where(target, lead, -lead)
+    odds = tl.exp(-tl.abs(lead))
+    entropy = tl.where(lead > 0, 0.0, -lead)
+    entropy += tl.where(odds < 1e-3, odds - 0.5 * odds * odds, tl.log(1.0 + odds))
+    tl.atomic_add(loss, tl.sum(tl.where(is_open, entropy, 0.0)).to(tl.float64), sem="relaxed")
+
+
 @triton.jit(do_not_specialize=["height", "width"])
 def _read_out(
     hidden: tl.tensor, taps: tl.tensor, sums: tl.tuple, height: tl.tensor, width: tl.tensor
 ) -> None:
-    total, last, open_pixels, targets, found = sums
+    total, last, open_pixels, targets, terms, found, wrong, loss = sums
     each = height * width
     blocks = tl.cdiv(each, PIXELS)
     image = (tl.program_id(0) // blocks).to(tl.int64)
@@ -44,8 +57,9 @@ def _read_out(
     target = tl.load(targets + image * each + pixels, real, 0) != 0
     mean_before = is_open & (total_on > total_off)
     last_before = is_open & (tl.load(last + at + each, real, 0.0) > tl.load(last + at, real, 0.0))
-    total_off += off
-    total_on += on
+    earlier = tl.load(terms + image)  # while the burn-in lasts, the sum starts anew
+    total_off = tl.where(earlier > 0, total_off, 0.0) + off
+    total_on = tl.where(earlier > 0, total_on, 0.0) + on
     mean, now = is_open & (total_on > total_off), is_open & (on > off)
     finite = (tl.abs(total_off) < float("inf")) & (tl.abs(total_on) < float("inf"))
     bits = _anywhere(mean != target, MEAN_WRONG) | _anywhere(now != target, LAST_WRONG)
@@ -58,10 +72,13 @@ def _read_out(
     tl.store(last + at + each, on, real)
     if bits != 0:
         tl.atomic_or(found + image, bits, sem="relaxed")
+    count = (tl.maximum(earlier, 0) + 1).to(tl.float32)
+    _tally(wrong + 2 * image, loss + 2 * image, (total_on - total_off) / count, is_open, target)
+    _tally(wrong + 2 * image + 1, loss + 2 * image + 1, on - off, is_open, target)
 
 
 def read_out(hidden: Tensor, taps: Tensor, sums: tuple[Tensor, ...]) -> None:
-    """`sums` is total, last, open, target and flags, as in csrc/arguments.h."""
+    """`sums` is DtReadout of csrc/arguments.h, for one step."""
     batch, _, height, width = hidden.shape
     programs = batch * triton.cdiv(height * width, PIXELS.value)
     launch.launch(

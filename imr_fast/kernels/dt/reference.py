@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imr_fast.kernels.loop import Loop, PlainLoop
-from imr_fast.kernels.noise import Noise
+from imr_fast.core.loop import Loop, PlainLoop
+from imr_fast.core.noise import Noise
+from imr_fast.kernels.noise import normal
+from imr_fast.kernels.sums import adder
 
 
 class Kernels:
@@ -33,13 +35,16 @@ class Kernels:
     def step(self, state: Tensor, depth: int) -> Tensor:
         h = self.conv(0, state, self.recall, relu=False)
         h = self.conv(2, self.conv(1, h), h)
-        h = self.conv(4, self.conv(3, h), h)
-        if self.noise.scale:
-            h = self.noise.add_to(h.permute(0, 2, 3, 1), depth, self.backend).permute(0, 3, 1, 2)
-        return h
+        return self.noisy(self.conv(4, self.conv(3, h), h), depth)
+
+    def noisy(self, h: Tensor, depth: int) -> Tensor:
+        if not self.noise.scale:
+            return h
+        h = self.noise.add_to(h.permute(0, 2, 3, 1), depth, self.backend, normal=normal)
+        return h.permute(0, 3, 1, 2)
 
     def head(self, state: Tensor) -> Tensor:
         return self.conv(7, self.conv(6, self.conv(5, state)), relu=False)
 
     def loop(self, state: Tensor) -> Loop:
-        return PlainLoop(self.step, self.head, state, self.backend)
+        return PlainLoop(self.step, self.head, state, adder(self.backend))

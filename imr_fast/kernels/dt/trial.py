@@ -4,11 +4,12 @@ import itertools
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from imr_fast.kernels import flags
+from imr_fast.core import flags
+from imr_fast.core.noise import Noise
 from imr_fast.kernels.check.scratch import Scratch, Trial
-from imr_fast.kernels.noise import Noise
 from imr_fast.kernels.variants import Choice
 
 # Other rounding flips a few ReLUs, and each flip moves the gradient.
@@ -46,11 +47,21 @@ def looping(choice: Choice, scratch: Scratch) -> Trial:
         first = path(loop.total)
         loop.advance(1)
         mean, last = path(loop.total), path(loop.last)
-        found = kernels.loop(state).score(2, last.long())
+        terms = x.new_zeros(len(x), dtype=torch.int64)
+        found = kernels.loop(state).score(2, last.long(), terms)
+        if found is None:
+            return x.new_ones(len(x), dtype=torch.float32)
         expected = flags.MEAN_WRONG * (mean != last).flatten(1).any(1)
         expected += flags.MEAN_CHANGED * (mean != first).flatten(1).any(1)
         expected += flags.LAST_CHANGED * (last != first).flatten(1).any(1)
-        return 1.0 + (expected != (expected if found is None else found[1]))
+        wrong = (mean != last).sum((1, 2))
+        loss = (F.cross_entropy(loop.total / 2, last.long(), reduction="none") * is_open).sum(
+            (1, 2)
+        )
+        close = (found.loss[1, :, 0] - loss).abs() <= 1e-3 * loss
+        return (
+            2.0 - (close & (found.flags[1] == expected) & (found.wrong[1, :, 0] == wrong)).float()
+        )
 
     def results() -> list[Tensor]:
         loop.advance(1)

@@ -5,6 +5,8 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from imr_fast.core.loop import Loop
+from imr_fast.core.noise import Noise
 from imr_fast.kernels import plan as plans
 from imr_fast.kernels.attention import ATTENTION
 from imr_fast.kernels.attention_gradient import ATTENTION_GRADIENT
@@ -15,8 +17,6 @@ from imr_fast.kernels.eqr.fused_loop import FusedLoop
 from imr_fast.kernels.eqr.loops import InPlaceLoop, ReferenceLoop
 from imr_fast.kernels.eqr.reference import Kernels, Network, Pair
 from imr_fast.kernels.eqr.steps import ChosenKernels
-from imr_fast.kernels.loop import Loop
-from imr_fast.kernels.noise import Noise
 from imr_fast.kernels.swiglu import MIXING, SWIGLU
 from imr_fast.kernels.swiglu_gradient import MIXING_GRADIENT, SWIGLU_GRADIENT
 from imr_fast.kernels.variants import Operation

@@ -6,9 +6,10 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from imr_fast.core.loop import Loop
+from imr_fast.core.noise import START_STREAMS
+from imr_fast.core.state import wide
 from imr_fast.kernels.eqr.reference import Kernels, Network, Pair
-from imr_fast.kernels.loop import Loop, wide
-from imr_fast.kernels.noise import START_STREAMS
 
 
 class InPlaceLoop(Loop):

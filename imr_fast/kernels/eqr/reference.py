@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from imr_fast.core.noise import Noise
 from imr_fast.kernels import damping
 from imr_fast.kernels.attention import reference as attention
-from imr_fast.kernels.noise import Noise
 from imr_fast.kernels.swiglu import reference as swiglu
 from imr_fast.kernels.workspace import Sizes
 
@@ -38,6 +38,17 @@ class Network:
         return Sizes(positions, width, len(self.weights) // 4, self.heads, *inner, rope)
 
 
+def layer(
+    h: Tensor, weights: list[Tensor], heads: int, rotation: Tensor | None, eps: float
+) -> Tensor:
+    mix_in, mix_out, gate_up, down = weights
+    if heads:
+        h = attention.sublayer(h, mix_in, mix_out, heads, rotation, eps)
+    else:
+        h = swiglu.sublayer(h, mix_in, mix_out, True, eps)
+    return swiglu.sublayer(h, gate_up, down, False, eps)
+
+
 class Kernels:
     def __init__(self, backend: str, network: Network) -> None:
         self.network = network
@@ -46,12 +57,8 @@ class Kernels:
     def block(self, h: Tensor) -> Tensor:
         """The shared network B."""
         net = self.network
-        for mix_in, mix_out, gate_up, down in net.layers:
-            if net.heads:
-                h = attention.sublayer(h, mix_in, mix_out, net.heads, net.rotation, net.eps)
-            else:
-                h = swiglu.sublayer(h, mix_in, mix_out, True, net.eps)
-            h = swiglu.sublayer(h, gate_up, down, False, net.eps)
+        for weights in net.layers:
+            h = layer(h, weights, net.heads, net.rotation, net.eps)
         return h
 
     def update(self, h: Tensor, other: Tensor, injected: Tensor | None, index: int) -> Tensor:

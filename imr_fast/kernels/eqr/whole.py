@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
+from imr_fast.core.loop import Loop
+from imr_fast.core.noise import Noise
 from imr_fast.kernels import between, swiglu
 from imr_fast.kernels.check.scratch import Scratch, Trial
 from imr_fast.kernels.eqr.cpu import CpuLoop
 from imr_fast.kernels.eqr.loops import ReferenceLoop
 from imr_fast.kernels.eqr.reference import Network, Pair
-from imr_fast.kernels.loop import Loop
-from imr_fast.kernels.noise import Noise
 from imr_fast.kernels.variants import Choice, Operation, Tiles, Variant
 
 

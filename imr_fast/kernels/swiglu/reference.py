@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from imr_fast.kernels.loop import wide
+from imr_fast.core.state import wide
 from imr_fast.kernels.variants import Tiles
 from imr_fast.kernels.workspace import SubLayer, Workspace
 

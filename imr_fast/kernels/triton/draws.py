@@ -1,4 +1,4 @@
-"""The noise that kernels/noise.py defines, a tile at a time."""
+"""The noise that core/noise.py defines, a tile at a time."""
 
 import triton
 import triton.language as tl

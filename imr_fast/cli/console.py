@@ -1,0 +1,118 @@
+"""What the commands share: progress bars, tables, and errors without a traceback."""
+
+import contextlib
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import rich.box
+import rich.progress
+import rich.table
+import torch
+from rich.console import Console
+from rich.text import Text
+
+from imr_fast.errors import BackendError, DivergedError, InputError
+from imr_fast.reports.tables import Table
+from imr_fast.signals import StopRequest
+
+SECONDS_BETWEEN_LINES = 15
+
+
+def _console(stderr: bool = False) -> Console:
+    """Under torchrun, only the first process speaks."""
+    console = Console(stderr=stderr, quiet=os.environ.get("RANK", "0") != "0", highlight=False)
+    if not console.is_terminal:
+        console.width = 120
+    return console
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        _console().print(Text(line), soft_wrap=True)
+
+
+def show(table: Table) -> None:
+    drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD)
+    for place, name in enumerate(table.header):
+        drawn.add_column(Text(name), justify="right" if place else "left", overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*map(Text, row))
+    say(table.title)
+    _console().print(drawn)
+
+
+@contextlib.contextmanager
+def progress_bars() -> Iterator[Callable[[str, int, int, dict[str, Any]], None]]:
+    """A bar for each stage on a terminal; in a log file, a line now and then."""
+    console = _console(stderr=True)
+    columns = rich.progress.Progress.get_default_columns()
+    notes = rich.progress.TextColumn("{task.fields[notes]}")
+    bars = rich.progress.Progress(*columns, notes, console=console, disable=not console.is_terminal)
+    tasks: dict[str, rich.progress.TaskID] = {}
+    latest: dict[str, Any] = {}
+    next_line = 0.0
+
+    def update(stage: str, done: int, total: int, figures: dict[str, Any]) -> None:
+        nonlocal next_line
+        if "note" in figures:
+            console.print(Text(figures["note"]), soft_wrap=True)
+        if stage not in tasks:
+            tasks[stage] = bars.add_task(stage, total=total, completed=done, notes="")
+            latest.clear()
+        latest.update(figures)
+        shown = {
+            "task_loss": "loss {:.3f}",
+            "validation_accuracy": "validation {:.1%}",
+            "validation_cell_accuracy": "cells {:.1%}",
+        }
+        text = "  ".join(form.format(latest[key]) for key, form in shown.items() if key in latest)
+        bars.update(tasks[stage], completed=done, total=total, notes=text)
+        if not console.is_terminal and time.monotonic() >= next_line:
+            left = bars.tasks[tasks[stage]].time_remaining
+            wait = "" if left is None else f", {left:.0f} s left"
+            console.print(Text(f"{stage}: {done / max(1, total):.0%}{wait}  {text}".rstrip()))
+            next_line = time.monotonic() + SECONDS_BETWEEN_LINES
+
+    with bars if console.is_terminal else contextlib.nullcontext():
+        yield update
+
+
+def run_command(command: Callable[[], int | None]) -> int:
+    """The exit status: 2 for bad input, 1 for a run that failed, 128 + N for signal N."""
+
+    def complain(message: object) -> None:
+        print(f"imr-fast: {message}", file=sys.stderr)
+
+    try:
+        with warnings.catch_warnings(), StopRequest() as stop, stop.at_once():
+            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            return command() or 0
+    except (InputError, BackendError) as error:
+        complain(f"error: {error}")
+        return 2
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (
+        FileNotFoundError,
+        FileExistsError,
+        NotADirectoryError,
+        IsADirectoryError,
+        PermissionError,
+    ) as error:
+        complain(f"error: {error}")
+        return 2
+    except (OSError, DivergedError) as error:
+        complain(f"error: {error}")
+        return 1
+    except torch.OutOfMemoryError:
+        complain("error: out of device memory; lower --micro-batch (train) or --batch (evaluate)")
+        return 1
+    except KeyboardInterrupt as interruption:
+        advice = getattr(interruption, "advice", None)
+        complain(f"stopped; {advice}" if advice else "stopped")
+        return getattr(interruption, "status", 130)

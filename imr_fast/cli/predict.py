@@ -1,0 +1,148 @@
+"""imr-fast predict: a model's answers for inputs that have no labels."""
+
+import csv
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from imr_fast import tasks
+from imr_fast.checkpoints.loading import training_record
+from imr_fast.cli import console
+from imr_fast.cli.opening import Precision, fastest_dtype, named_dtype, open_model, open_task
+from imr_fast.core.reasoner import Trainable
+from imr_fast.core.task import Task
+from imr_fast.data.archives import unlabelled
+from imr_fast.data.arrays import write_array
+from imr_fast.data.dataset import DataSet, Part
+from imr_fast.engine.readout import Readout
+from imr_fast.engine.rollout import check_depths
+from imr_fast.errors import InputError, check_count
+from imr_fast.evaluation.precision import compute_in
+from imr_fast.evaluation.solving import Attempt, predict_all
+from imr_fast.files import replacing, write_text
+from imr_fast.models.base import Model
+from imr_fast.tasks.inputs import is_puzzle_file, load_inputs
+from imr_fast.tasks.puzzles import puzzles_for
+
+FORMAT = 1
+
+
+def _write_npy(path: Path, attempts: list[Attempt], answers: list[Any]) -> None:
+    def marked(attempt: Attempt) -> np.ndarray:
+        values = attempt.prediction
+        values = values.double() if values.dtype == torch.bfloat16 else values
+        missing = np.nan if values.is_floating_point() else -1
+        return values.numpy() if attempt.finite else np.full(values.shape, missing)
+
+    write_array(path, np.stack([marked(attempt) for attempt in attempts]))
+
+
+def _write_jsonl(path: Path, attempts: list[Attempt], answers: list[Any]) -> None:
+    lines = [{"format": FORMAT, "example": n, "answer": a} for n, a in enumerate(answers)]
+    write_text(path, "".join(f"{json.dumps(line)}\n" for line in lines))
+
+
+def _write_csv(path: Path, attempts: list[Attempt], answers: list[Any]) -> None:
+    """A column for each cell, so that no spreadsheet takes a grid for one long number."""
+    widest = max(attempt.prediction.numel() for attempt in attempts)
+    with replacing(path) as scratch, scratch.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["format", "example", *(f"answer_{n}" for n in range(widest))])
+        for number, attempt in enumerate(attempts):
+            cells = attempt.prediction.flatten().tolist() if attempt.finite else []
+            writer.writerow([FORMAT, number, *cells])
+
+
+_WRITERS = {".npy": _write_npy, ".jsonl": _write_jsonl, ".csv": _write_csv}
+
+
+def _inputs(
+    model: Trainable, source: str, split: str, limit: int | None
+) -> tuple[DataSet, list[Any]]:
+    """The data, and the puzzles behind it if it is a file of them."""
+    if not is_puzzle_file(source):
+        return load_inputs(source, split, limit), []
+    if not isinstance(model, Model):
+        raise InputError(f"{source}: your own model takes a .npy, a .npz, or a data folder")
+    puzzles, parts = puzzles_for(source, model.config)[1][:limit], list[list[np.ndarray]]()
+    for x in (puzzle.model_input() for puzzle in puzzles):
+        parts += [[]] * (not parts or parts[-1][0].shape != x.shape)
+        parts[-1].append(x)
+    return DataSet(
+        source, None, None, [Part(np.stack(p), unlabelled(len(p))) for p in parts]
+    ), puzzles
+
+
+def predict(
+    checkpoint: str,
+    /,
+    data: str,
+    out: Path,
+    model: str | None = None,
+    task: str | None = None,
+    depth: int = 512,
+    burn_in: int | None = None,
+    readout: Literal["mean", "last"] = "mean",
+    split: str = "test",
+    limit: int | None = None,
+    seed: int = 0,
+    backend: str = "auto",
+    device: str = "auto",
+    precision: Precision = "auto",
+    overwrite: bool = False,
+) -> None:
+    """Write a model's answer for each input, in order.
+
+    Args:
+        checkpoint: A checkpoint, a run folder, hf://owner/repo/file, or a bundled model's name.
+        data: A .npy or .npz of inputs, a file of puzzles, or any SOURCE. Labels are not needed.
+        out: A new .npy, .jsonl or .csv file.
+        model: package.module:factory, which builds your own model.
+        task: package.module:MyTask, which turns logits into answers.
+        depth: Recurrent updates for each example.
+        burn_in: Updates left out of the mean; by default the model's own, or else 0.
+        readout: Predict from the mean over the trajectory, or from its last state.
+        split: Which split to read, where the source has several.
+        limit: Keep the first N examples of each size.
+        seed: Seeds the random starts.
+        backend: auto, reference, native or triton.
+        device: auto, cpu or cuda.
+        precision: As for evaluate.
+        overwrite: Replace the file, if there is one.
+    """
+    check_depths(depth, burn_in or 0, None)
+    check_count("seed", seed, 0, 2**63 - 1)
+    check_count("limit", 1 if limit is None else limit, 1)
+    out = out.expanduser()
+    if (write := _WRITERS.get(out.suffix.lower())) is None:
+        raise InputError(f"{out}: --out must end in one of {', '.join(_WRITERS)}")
+    if out.exists() and (not overwrite or out.resolve() == Path(data).expanduser().resolve()):
+        raise InputError(f"{out}: exists; choose another name, or --overwrite if it is no input")
+    dtype = named_dtype(precision)
+    network, chosen = open_model(checkpoint, model, device, dtype), open_task(checkpoint, task)
+    chosen = chosen or tasks.TASKS.get(training_record(checkpoint).get("task"), Task)()
+    inputs, puzzles = _inputs(network, data, split, limit)
+    if write is _write_npy and len({part.inputs.shape[1:] for part in inputs.parts}) > 1:
+        raise InputError(f"{out}: the inputs differ in size, so write a .jsonl or a .csv")
+    burn_in = getattr(network, "burn_in", 0) if burn_in is None else burn_in
+    window = Readout(depth - 1 if readout == "last" else burn_in or 0)
+
+    attempts: list[Attempt] = []
+    with compute_in(network, dtype or fastest_dtype(network)), console.progress_bars() as bars:
+        for attempt in predict_all(network, chosen, inputs, depth, window, seed, backend):
+            attempts.append(attempt)
+            bars("predicting", len(attempts), len(inputs), {})
+    answers: list[Any] = [attempt.prediction.tolist() for attempt in attempts]
+    for number, puzzle in enumerate(puzzles):
+        answers[number] = puzzle.text(attempts[number].prediction.numpy())
+    write(
+        out, attempts, [a if at.finite else None for a, at in zip(answers, attempts, strict=True)]
+    )
+    if reruns := sum(attempt.rerun for attempt in attempts):
+        console.say(f"{reruns:,} examples overflowed float16, and were run again in float32.")
+    if lost := sum(not attempt.finite for attempt in attempts):
+        console.say(f"The state of {lost:,} examples turned non-finite. They have no answer.")
+    console.say(f"Wrote {len(attempts):,} answers to {out}")

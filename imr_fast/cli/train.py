@@ -1,0 +1,83 @@
+"""imr-fast train and finetune: train a reasoner. With no arguments, the quickstart preset."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+import tyro
+
+from imr_fast.checkpoints.loading import load
+from imr_fast.cli import console
+from imr_fast.cli.opening import find_code_here
+from imr_fast.errors import InputError
+from imr_fast.names import is_code
+from imr_fast.reports.tables import entries_of, remarks, tables
+from imr_fast.training.presets import PRESETS
+from imr_fast.training.resolve import read_settings
+from imr_fast.training.run import run_training
+from imr_fast.training.settings import NAMES, Settings
+
+_HELP = f"""Train a reasoner. Flags override --config FILE (YAML), which overrides the preset.
+
+Presets: {", ".join(PRESETS)}."""
+
+
+def _given(
+    arguments: list[str], program: str, implied: dict[str, Any]
+) -> tuple[str | None, dict[str, Any]]:
+    """The YAML file, and the settings that the command line names. Only those may name code."""
+    first = argparse.ArgumentParser(program, add_help=False, allow_abbrev=False)
+    first.add_argument("--config")
+    known, flags = first.parse_known_args(arguments)
+    written = read_settings(known.config) if known.config else {}
+    given = {name: value for name, value in implied.items() if name not in written}
+
+    # tyro cannot tell a flag from its default, so the flags are also found by name.
+    named = {flag[2:].split("=")[0].replace("-", "_") for flag in flags if flag.startswith("--")}
+    named |= {name.removeprefix("no_") for name in named}
+    first.add_argument("--preset", default=(given | written).get("preset", "quickstart"))
+    preset = first.parse_known_args(flags)[0].preset
+    defaults = {**dataclasses.asdict(Settings()), **PRESETS.get(str(preset), {}), "preset": preset}
+    parsed = tyro.cli(
+        _Flags, prog=program, description=_HELP, args=flags, default=_Flags(**defaults)
+    )
+    return known.config, given | {name: getattr(parsed, name) for name in NAMES if name in named}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Flags(Settings):
+    def __post_init__(self) -> None:
+        """The settings are checked once the preset, the file and the flags are combined."""
+
+
+def _train(config: str | None, given: dict[str, Any]) -> None:
+    find_code_here(given.get("model"), given.get("task"))
+    with console.progress_bars() as progress:
+        run = run_training(config, progress=progress, **given)
+    if run.report is not None:
+        for table in tables(entries_of(run.report))[:2]:
+            console.show(table)
+        console.say(*remarks(run.report), f"Plot: {run.folder / 'eval' / 'accuracy.png'}")
+    console.say(
+        f"Run: {run.folder} ({run.step:,} updates; the best checkpoint is from {run.best_step:,})"
+    )
+
+
+def train(arguments: list[str]) -> None:
+    _train(*_given(arguments, "imr-fast train", {}))
+
+
+def finetune(arguments: list[str]) -> None:
+    """imr-fast finetune MODEL: the fine-tuning preset that fits the model."""
+    implied: dict[str, Any] = {}
+    if arguments and not arguments[0].startswith("-"):
+        implied["init"], *arguments = arguments
+        flags = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        flags.add_argument("--model")
+        if is_code(flags.parse_known_args(arguments)[0].model):
+            implied["method"] = "finetune"  # at the module's own depth
+        else:
+            implied["preset"] = load(implied["init"])._finetune_preset
+    elif not {"-h", "--help", "--resume"} & set(arguments):
+        raise InputError("name the model to fine-tune: imr-fast finetune MODEL [flags]")
+    _train(*_given(arguments, "imr-fast finetune MODEL", implied))

@@ -1,0 +1,1 @@
+"""The vocabulary. It imports no sibling."""

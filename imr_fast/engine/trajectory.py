@@ -1,0 +1,201 @@
+"""Examples in flight. Rollouts, evaluation, solving and training's slots all run on this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from imr_fast.core import trees
+from imr_fast.core.dynamics import Dynamics
+from imr_fast.core.loop import Loop, Scores
+from imr_fast.core.noise import Noise
+from imr_fast.core.reasoner import Reasoner
+from imr_fast.core.state import State, copy_state, per_example
+from imr_fast.engine.output import Output, finite_rows
+from imr_fast.engine.readout import Readout
+from imr_fast.engine.unroll import Plan, unroll
+
+Rows = slice | list[int] | np.ndarray
+
+
+@dataclass
+class _Examples:
+    """All that moves with an example. Each tensor has a row for each."""
+
+    x: Any
+    seeds: Tensor | None
+    state: State | None = None  # None until it has started
+    total: Tensor | None = None
+    last: Tensor | None = None
+
+
+class Trajectory:
+    """Inputs, states and running sums, with each row's depth and seed.
+
+    The model is bound at first need, and again after the rows have changed. A new binding begins
+    the noise's streams anew, so a noisy trajectory needs `reseed` with it.
+    """
+
+    def __init__(
+        self,
+        model: Reasoner,
+        x: Any,
+        *,
+        state: State | None = None,
+        seeds: Tensor | None = None,
+        generator: torch.Generator | None = None,
+        noise: float = 0.0,
+        backend: str = "auto",
+        readout: Readout | None = None,
+    ) -> None:
+        self.model, self.noise, self.backend = model, noise, backend
+        self.readout = Readout() if readout is None else readout
+        self._examples, self._generator = _Examples(x, seeds, state), generator
+        self._dynamics: Dynamics | None = None
+        self._loop: Loop | None = None
+        self._steps = 0  # taken by all rows, on top of `_ahead`
+        self._ahead: np.ndarray | None = None
+        self._ahead_on_device: Tensor | None = None
+        self._fresh: np.ndarray | None = None  # rows that take the model's own starting state
+
+    def __len__(self) -> int:
+        return len(trees.tensors(self.x)[0])
+
+    @property
+    def x(self) -> Any:
+        return self._examples.x
+
+    @property
+    def state(self) -> State | None:
+        """None before the start. The next update may overwrite it."""
+        return self._examples.state if self._loop is None else self._loop.state
+
+    @property
+    def depths(self) -> np.ndarray:
+        return self._steps + (np.zeros(len(self), np.int64) if self._ahead is None else self._ahead)
+
+    @property
+    def dynamics(self) -> Dynamics:
+        if self._dynamics is None:
+            noise = Noise(self.noise, self._generator, self._examples.seeds)
+            self._dynamics = self.model.bind(self.x, noise, self.backend)
+        return self._dynamics
+
+    @property
+    def loop(self) -> Loop:
+        if self._loop is None:
+            self._loop = self.dynamics.loop(self._start())
+            self._loop.resume(self._examples.total, self._examples.last)
+            self._examples.state, self._fresh = None, None  # the loop has its own copy
+        return self._loop
+
+    def _start(self) -> State:
+        dynamics, state, fresh = self.dynamics, self._examples.state, self._fresh
+        if state is None or fresh is None or not fresh.any():
+            return dynamics.start(state)
+
+        def pick(own: Tensor, carried: Tensor) -> Tensor:
+            rows = per_example(torch.from_numpy(fresh).to(own.device), own)
+            return torch.where(rows, own.to(carried), carried)
+
+        return dynamics.start(trees.map_tensors(pick, dynamics.start(None), state))
+
+    def _depth(self) -> int | Tensor:
+        if self._ahead is None:
+            return self._steps
+        if self._ahead_on_device is None:
+            device = trees.tensors(self.x)[0].device
+            self._ahead_on_device = torch.from_numpy(self._ahead).to(device)
+        return self._ahead_on_device + self._steps
+
+    def _terms(self, like: Tensor) -> Tensor:
+        """(batch,): each row's depth less the burn-in."""
+        depths = torch.as_tensor(self._depth(), device=like.device)
+        return (depths - self.readout.burn_in).expand(len(like))
+
+    def advance(self, steps: int) -> None:
+        """Take updates without gradient, and add them to the sums."""
+        loop, least = self.loop, self._steps + (0 if self._ahead is None else self._ahead.min())
+        early = int(min(steps, max(0, self.readout.burn_in + 1 - least)))
+        for _ in range(early):
+            if (total := loop.total) is not None:
+                total.masked_fill_(per_example(self._terms(total) <= 0, total), 0)
+            loop.advance(1)
+            self._steps += 1
+        loop.advance(steps - early)
+        self._steps += steps - early
+
+    def score(self, steps: int, target: Tensor) -> Scores | None:
+        """`advance` with the loop's own scoring. If it has none, nothing happens."""
+        scores = self.loop.score(steps, target, self._terms(target))
+        self._steps += 0 if scores is None else steps
+        return scores
+
+    def mean(self) -> tuple[Tensor, Tensor | None]:
+        """The logits and the halting logit of the mean so far."""
+        assert self.loop.total is not None
+        return self.readout.mean(self.dynamics, self.loop.total, self._depth())
+
+    def last_logits(self) -> Tensor:
+        """They may share the loop's buffer: clone them to keep them past the next update."""
+        assert self.loop.last is not None and self.loop.total is not None
+        return self.dynamics.readout(self.loop.last.to(self.loop.total.dtype))[0]
+
+    def unroll(self, plan: Plan) -> Output:
+        """One inner loop of Algorithm 1, with a mean of its own. The last state is carried on."""
+        dynamics = self.dynamics
+        state, total, last = unroll(dynamics, self._start(), plan)
+        assert total is not None and last is not None  # burn_in < depth
+        mean_logits, halt_logit = Readout(plan.burn_in).mean(dynamics, total, plan.depth)
+        last_logits, _ = dynamics.readout(last.to(total.dtype, copy=True))
+        finite = finite_rows(mean_logits, state)
+        state = copy_state(state) if plan.detach else trees.map_tensors(Tensor.clone, state)
+        carried = trees.map_tensors(Tensor.detach, state)
+        self._examples = _Examples(self.x, self._examples.seeds, carried)
+        self._dynamics, self._fresh, self._steps = None, None, self._steps + plan.depth
+        return Output(mean_logits, last_logits, halt_logit, state, dynamics.backend, finite)
+
+    def _now(self) -> _Examples:
+        if (loop := self._loop) is None:
+            return self._examples
+        return _Examples(self.x, self._examples.seeds, loop.state, loop.total, loop.last)
+
+    def _freshness(self) -> np.ndarray:
+        return np.zeros(len(self), bool) if self._fresh is None else self._fresh
+
+    def _with(self, examples: _Examples, depths: np.ndarray, fresh: np.ndarray) -> "Trajectory":
+        other = Trajectory(
+            self.model, None, noise=self.noise, backend=self.backend, readout=self.readout
+        )
+        other._examples, other._ahead, other._fresh = examples, depths, fresh
+        return other
+
+    def select(self, rows: Rows) -> "Trajectory":
+        examples = trees.select(self._now(), rows)
+        return self._with(examples, self.depths[rows], self._freshness()[rows])
+
+    @staticmethod
+    def join(parts: Sequence["Trajectory"]) -> "Trajectory":
+        examples = trees.join([part._now() for part in parts])
+        depths = np.concatenate([part.depths for part in parts])
+        return parts[0]._with(examples, depths, np.concatenate([p._freshness() for p in parts]))
+
+    def refill(self, rows: np.ndarray, x: Any) -> "Trajectory":
+        """With new inputs in some rows, which begin at depth 0 from the model's own start."""
+        examples, depths, fresh = self._now(), self.depths, self._freshness().copy()
+        depths[rows], fresh[rows] = 0, True
+
+        def put(old: Tensor, new: Tensor) -> Tensor:
+            return old.index_copy(0, torch.from_numpy(rows).to(old.device), new.to(old.device))
+
+        x = trees.map_tensors(put, examples.x, x)
+        examples = _Examples(x, examples.seeds, examples.state, examples.total, examples.last)
+        return self._with(examples, depths, fresh)
+
+    def reseed(self, seeds: Tensor) -> "Trajectory":
+        now = self._now()
+        examples = _Examples(now.x, seeds, now.state, now.total, now.last)
+        return self._with(examples, self.depths, self._freshness())

@@ -1,0 +1,91 @@
+"""From an example's finished tracks to its row of examples.csv."""
+
+import collections
+import hashlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from imr_fast.core import flags, trees
+from imr_fast.core.answers import Answers
+from imr_fast.evaluation.groups import Value, plain
+from imr_fast.evaluation.job import WRONG
+from imr_fast.evaluation.track import FIXED_BELOW, Ending, Track
+from imr_fast.reports.report import READOUTS, SELECTIONS, STABILITY, Row
+
+WRONG_FLAGS = (flags.MEAN_WRONG, flags.LAST_WRONG)
+_CHANGED_FLAGS = (flags.MEAN_CHANGED, flags.LAST_CHANGED)
+
+
+def traits(answers: Answers, size: int | None, own: dict[str, Value]) -> dict[str, Value]:
+    """The groups of one example: the task's, then the data's size, then the user's."""
+    found = answers.task.groups(*trees.select((answers.x, answers.target), 0))
+    found = {str(name): plain(value) for name, value in found.items()}
+    return found | ({} if size is None else {"size": size}) | own
+
+
+def _bytes(answers: Answers, prediction: Tensor) -> bytes:
+    """With the target's own mark on the cells that are not scored."""
+    marked = torch.where(answers.scored, prediction, answers.target)
+    return marked.double().numpy().astype("<f8" if marked.is_floating_point() else "<i8").tobytes()
+
+
+def describe(
+    example: int, answers: Answers, tracks: list[Track], groups: dict[str, Value], window: int
+) -> Row:
+    """`answers` hold this one example. The first of its restarts gives the main figures."""
+    track, endings = tracks[0], [restart.ending for restart in tracks if restart.ending]
+    stops = [(e.stopped_by, t.depth) for t, e in zip(tracks, endings, strict=True) if e.stopped_by]
+    first_stop = min(stops, key=lambda stop: stop[1], default=(None, None))
+    others = dict(groups)
+    usual = others.pop("size", None), others.pop("start_degree", None)
+    updates = sum(restart.depth for restart in tracks)
+    row = Row(example, *usual, updates, track.finite, *first_stop)
+    row.groups = others
+    predictions = endings[0].predictions
+    if len(tracks) > 1:
+        finite = [(t, e) for t, e in zip(tracks, endings, strict=True) if t.finite]
+        chosen = _selections(answers, finite) if finite else {}
+        for name in SELECTIONS:
+            correct = any(not answers.differences(answer) for answer in chosen.get(name, []))
+            setattr(row, f"{name}_correct", correct)
+    if "max_confidence" in predictions:
+        correct = not answers.differences(predictions["max_confidence"])
+        row.max_confidence_correct = track.finite and correct
+    if not track.finite:
+        return row
+
+    row.residual = float(track.residuals.max())
+    row.fixed, row.period = row.residual < FIXED_BELOW, track.period
+    for place, name in enumerate(READOUTS):
+        correct = not track.flags[-1] & WRONG_FLAGS[place]
+        changes = np.flatnonzero(track.flags[1:] & _CHANGED_FLAGS[place])
+        settled_at = int(changes[-1]) + 2 if len(changes) else 1
+        stable = settled_at <= len(track.flags) - window + 1
+        valid = answers.task.is_valid(*trees.select((answers.x, predictions[name]), 0))
+        facts = {
+            "correct": correct,
+            "valid": None if valid is None else bool(valid),
+            "stability": STABILITY[(not correct) if stable else 2],
+            "settled_at": settled_at,
+            # The letter keeps a spreadsheet from reading the digest as a number.
+            "answer": "h" + hashlib.sha256(_bytes(answers, predictions[name])).hexdigest()[:15],
+            "wrong_cells": int(track.measures[-1, WRONG, place]),
+        }
+        for key, value in facts.items():
+            setattr(row, f"{name}_{key}", value)
+    return row
+
+
+def _selections(answers: Answers, restarts: list[tuple[Track, Ending]]) -> dict[str, list[Tensor]]:
+    found = [ending.predictions["mean"] for _, ending in restarts]
+    votes = collections.Counter(_bytes(answers, prediction) for prediction in found)
+    calmest = min(restarts, key=lambda restart: restart[0].logit_changes.mean())[1]
+    pooled = torch.stack([ending.mean_logits for _, ending in restarts]).mean(0)
+    return {
+        "vote": [max(found, key=lambda prediction: votes[_bytes(answers, prediction)])],
+        "convergence": [calmest.predictions["mean"]],
+        "pooled": [answers.predict(pooled)],
+        "any": found,
+    }

@@ -1,0 +1,51 @@
+"""What stays the same throughout an evaluation."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from imr_fast.core.answers import Answers
+from imr_fast.core.reasoner import Reasoner
+from imr_fast.core.task import Task
+from imr_fast.errors import InputError
+from imr_fast.evaluation.options import Options
+
+Metric = Callable[[Tensor, Tensor], Any]  # from logits and targets to (batch,)
+WRONG, LOSS, FIRST_METRIC = range(3)  # the places of an example's measures
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Reasoner
+    task: Task
+    options: Options
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
+    has_loss: bool = True
+
+    @property
+    def burn_in(self) -> int:
+        asked = self.options.burn_in
+        own = getattr(self.model, "burn_in", 0) if asked is None else asked
+        return min(own if isinstance(own, int) else 0, self.options.depth - 1)
+
+    @property
+    def stability_window(self) -> int:
+        return min(self.options.depth, self.options.stability_window or self.task.stability_window)
+
+    def measure(self, answers: Answers, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The prediction, and (batch, measures): wrong cells, the weighted loss, each metric."""
+        prediction = answers.predict(logits)
+        wrong = answers.differences(prediction).double()
+        measures = [wrong, answers.loss(logits) if self.has_loss else torch.zeros_like(wrong)]
+        for name, metric in self.metrics.items():
+            value = torch.as_tensor(metric(logits, answers.target), device=wrong.device)
+            if value.shape != wrong.shape:
+                raise InputError(
+                    f"the metric {name!r} must return one value for each example, "
+                    f"{tuple(wrong.shape)}, and returned {tuple(value.shape)}"
+                )
+            measures.append(value)
+        return prediction, torch.stack([values.double() for values in measures], 1)

@@ -1,0 +1,120 @@
+"""Checkpoints of the EqR code, and of TRM, which has the same network."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from torch import Tensor
+
+from imr_fast.errors import InputError
+from imr_fast.models.eqr.model import EqR
+from imr_fast.models.family import Beside
+from imr_fast.models.inert import unwrap
+from imr_fast.models.weights import assemble, shape_of, tensors_in
+
+_WRAPPERS = ("_orig_mod.", "module.", "model.", "inner.")
+_NAMES = {
+    "embedding": "embed_tokens.embedding_weight",
+    "prefix": "puzzle_emb.weights",
+    "head": "lm_head.weight",
+    "halt_weight": "q_head.weight",
+    "halt_bias": "q_head.bias",
+    "start": "H_init and L_init",
+}
+_SWIGLU = {"gate_up": "mlp.gate_up_proj", "down": "mlp.down_proj"}
+_LAYER_NAMES = {
+    "mixer": {"mix_in": "mlp_t.gate_up_proj", "mix_out": "mlp_t.down_proj", **_SWIGLU},
+    "attention": {"mix_in": "self_attn.qkv_proj", "mix_out": "self_attn.o_proj", **_SWIGLU},
+}
+
+
+def _upstream_name(mixing: str, name: str) -> str:
+    if name in _NAMES:
+        return _NAMES[name]
+    _, index, matrix = name.split(".")
+    return f"L_level.layers.{index}.{_LAYER_NAMES[mixing][matrix]}.weight"
+
+
+def _arch(config: Any, where: str) -> dict[str, Any]:
+    config = unwrap(config)
+    arch = unwrap(config.get("arch")) if isinstance(config, dict) else None
+    if not isinstance(arch, dict):
+        raise InputError(f"{where} has no 'arch' section, which gives the head count and J")
+    arch = {key: unwrap(value) for key, value in arch.items()}
+    for key in ("num_heads", "L_cycles", "L_layers"):
+        if key not in arch:
+            raise InputError(f"{where} does not give arch.{key}")
+    return arch
+
+
+def _build(tensors: dict[str, Tensor], arch: dict[str, Any], **sizes: Any) -> EqR:
+    tokens, width = shape_of(tensors, _NAMES["embedding"], 2)
+    prefix = 0
+    if _NAMES["prefix"] in tensors:
+        if (rows := shape_of(tensors, _NAMES["prefix"], 2)[0]) != 1:
+            raise InputError(
+                f"it has {rows} puzzle embeddings; only one shared prefix is supported"
+            )
+        prefix = arch.get("puzzle_emb_len") or 1  # upstream reads 0 as "what the vector fills"
+    elif arch.get("puzzle_emb_len") and arch.get("puzzle_emb_ndim"):
+        raise InputError(f"weight {_NAMES['prefix']} is missing")
+    encoding = arch.get("pos_encodings", "rope")
+    if encoding not in ("rope", "none", None):
+        raise InputError(f"position encoding {encoding!r} is not supported")
+
+    mixing = "mixer" if arch.get("mlp_t") else "attention"
+    rename = partial(_upstream_name, mixing)
+    cells = None
+    if mixing == "mixer":
+        positions, sizes["position_inner"] = shape_of(tensors, rename("layers.0.mix_out"), 2)
+        cells = positions - prefix if isinstance(prefix, int) else None
+    sizes |= {
+        "tokens": tokens,
+        "cells": cells,
+        "width": width,
+        "layers": arch["L_layers"],
+        "mixing": mixing,
+        "heads": arch["num_heads"],
+        "prefix": prefix,
+        "low_updates": arch["L_cycles"],
+        "channel_inner": shape_of(tensors, rename("layers.0.down"), 2)[1],
+        "rope_base": arch.get("rope_theta", 10_000.0) if encoding == "rope" else None,
+        "eps": arch.get("rms_norm_eps", 1e-5),
+    }
+    return assemble(lambda: EqR(**sizes), tensors, rename)
+
+
+def _import_eqr(content: dict[str, Any], ema: bool) -> EqR:
+    tensors = tensors_in(content["model"], "'model'", _WRAPPERS)
+    if ema and (averaged := content.get("ema")):
+        shadow = averaged.get("shadow", averaged) if isinstance(averaged, dict) else averaged
+        shadow = tensors_in(shadow, "'ema'", _WRAPPERS)
+        if missing := sorted(tensors.keys() - shadow.keys() - {_NAMES["prefix"]}):
+            raise InputError(f"weight {missing[0]} is missing from 'ema'")
+        tensors |= shadow
+    arch = _arch(content.get("config"), "its 'config'")
+    return _build(
+        tensors, arch, damping=arch.get("lambda_", 0.95), noise=arch.get("noise_scale", 0.01)
+    )
+
+
+def _import_trm(content: dict[str, Any], settings: Path) -> EqR:
+    tensors = tensors_in(content, "the file", _WRAPPERS)
+    if shape_of(tensors, "H_init", 1) != shape_of(tensors, "L_init", 1):
+        raise InputError("H_init and L_init differ in size")
+    tensors[_NAMES["start"]] = torch.stack([tensors.pop("H_init"), tensors.pop("L_init")])
+    try:
+        config = yaml.safe_load(settings.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"a TRM checkpoint needs a readable {settings} ({error})") from error
+    return _build(tensors, _arch(config, str(settings)), damping=1.0, noise=0.0, stored_start=True)
+
+
+def read(content: dict[str, Any], ema: bool, beside: Beside) -> EqR | None:
+    if "model" in content:
+        return _import_eqr(content, ema)
+    if any(str(key).endswith("H_init") for key in content):
+        return _import_trm(content, beside("all_config.yaml"))
+    return None

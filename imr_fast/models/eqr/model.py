@@ -1,0 +1,138 @@
+"""The equilibrium reasoner, EqR (Huang et al., 2026): eqs. 16 to 19."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from imr_fast.core.dynamics import Dynamics
+from imr_fast.core.loop import Loop
+from imr_fast.core.noise import Noise
+from imr_fast.core.reasoner import Role
+from imr_fast.engine.rollout import can_read
+from imr_fast.errors import InputError
+from imr_fast.kernels import backends, eqr
+from imr_fast.kernels.eqr.reference import Network, Pair
+from imr_fast.kernels.noise import normal, truncate
+from imr_fast.kernels.plan import backend_of
+from imr_fast.models.base import Model
+from imr_fast.models.eqr.config import PRESETS, EqRConfig
+from imr_fast.models.eqr.layer import Layer, matrix, random_matrix, rotation_for
+
+
+class EqR(Model):
+    """x is (batch, cells) tokens, the state (high, low), and the logits (batch, cells, tokens).
+
+    `preset` is "sudoku" or "maze", the paper's models; keywords override its sizes.
+    """
+
+    start: Tensor | None
+    traceable = True
+
+    def __init__(self, preset: str = "sudoku", **sizes: Any) -> None:
+        super().__init__()
+        if preset not in PRESETS:
+            raise InputError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r}")
+        known = [field.name for field in dataclasses.fields(EqRConfig)]
+        if unknown := sorted(sizes.keys() - known):
+            raise InputError(f"EqR has no size {unknown[0]!r}; it has {', '.join(known)}")
+        self.config = config = dataclasses.replace(PRESETS[preset], **sizes)
+        self.noise = config.noise
+        self._starts_at_random = not config.stored_start
+        self._finetune_preset = "sudoku-finetune" if config.mixing == "mixer" else "maze-finetune"
+        self.embedding = matrix(config.tokens, config.width)
+        self.prefix = nn.Parameter(torch.zeros(1, config.width)) if config.prefix else None
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
+        self.head = matrix(config.tokens, config.width)
+        self.halt_weight = nn.Parameter(torch.zeros(2, config.width))
+        self.halt_bias = nn.Parameter(torch.full((2,), -5.0))
+        start = random_matrix(2, config.width, 1) if config.stored_start else None
+        self.register_buffer("start", start)
+
+    def embed(self, x: Tensor) -> Tensor:
+        """E_x: (batch, prefix + cells, width)."""
+        config = self.config
+        self.check_tensor("x", x, ("batch", config.cells or "cells"))
+        if x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
+            raise InputError(f"x must hold integer tokens, not {x.dtype}")
+        x = x.long()
+        if can_read(x) and (outside := (x < 0) | (x >= config.tokens)).any():
+            example, cell = outside.nonzero()[0].tolist()
+            raise InputError(
+                f"x[{example}, {cell}] is token {int(x[example, cell])}, "
+                f"but the model knows tokens 0 to {config.tokens - 1}"
+            )
+        rows = F.embedding(x, self.embedding)
+        if self.prefix is not None:
+            prefix = F.pad(self.prefix, (0, 0, 0, config.prefix - 1))
+            rows = torch.cat([prefix.expand(len(x), -1, -1), rows], 1)
+        return (rows * math.sqrt(config.width)).to(self.dtype)
+
+    def bind(self, x: Tensor, noise: Noise, backend: str) -> Dynamics:
+        config, injected = self.config, self.embed(x)
+        if noise.scale:
+            noise.seeds(x)  # drawn here, never within a recomputation
+        network = Network(
+            [weight for layer in self.layers for weight in cast(Layer, layer).weights],
+            injected,
+            rotation_for(config, injected),
+            config.attention_heads,
+            config.low_updates,
+            config.damping,
+            config.eps,
+            noise,
+        )
+        return _Dynamics(self, network, backends.choose("eqr", backend, injected, network.sizes))
+
+    def parameter_roles(self) -> Mapping[Role, Iterable[Tensor]]:
+        return {"head": [self.head], "sign": [] if self.prefix is None else [self.prefix]}
+
+
+class _Dynamics(Dynamics):
+    observe_has_weights = False
+    modules = None
+
+    def __init__(self, model: EqR, network: Network, plan: str) -> None:
+        self.backend, self._plan, self.substeps = backend_of(plan), plan, network.low_updates + 1
+        self._model, self._network = model, network
+        self._kernels = eqr.build(plan, network)
+
+    def start(self, state: Pair | None) -> Pair:
+        like = self._network.injected
+        if state is None:
+            state = self._draw(0), self._draw(1)
+        if not isinstance(state, tuple | list) or len(state) != 2:
+            raise InputError(f"state must be (high, low), each of shape {tuple(like.shape)}")
+        self._model.check_tensor("the high state", state[0], tuple(like.shape))
+        self._model.check_tensor("the low state", state[1], tuple(like.shape))
+        return state[0].to(like.dtype).contiguous(), state[1].to(like.dtype).contiguous()
+
+    def _draw(self, part: int) -> Tensor:
+        like = self._network.injected
+        if self._model.start is not None:
+            return self._model.start[part].expand_as(like)
+        seeds = self._network.noise.seeds(like)
+        return truncate(normal(seeds, part, like.shape[1], like.shape[2], self.backend))
+
+    def substep(self, state: Pair, index: int) -> Pair:
+        return self._kernels.substep(state, index)
+
+    def observe(self, state: Pair) -> Tensor:
+        return state[0]
+
+    def readout(self, mean: Tensor) -> tuple[Tensor, Tensor]:
+        model = self._model
+        with torch.autocast(mean.device.type, enabled=False):
+            logits = F.linear(mean, model.head.to(mean.dtype))[:, model.config.prefix :]
+            halt = F.linear(mean[:, 0], model.halt_weight.to(mean), model.halt_bias.to(mean))
+        return logits.contiguous(), halt[:, 0].contiguous()
+
+    def watched(self, state: Pair) -> Tensor:
+        return state[0][:, self._model.config.prefix :]
+
+    def loop(self, state: Pair) -> Loop:
+        return eqr.loop(self._plan, self._network, state)

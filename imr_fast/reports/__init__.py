@@ -1,0 +1,1 @@
+"""Showing results: tables, plots, the HTML page, and comparisons. It runs no model."""

@@ -1,0 +1,1 @@
+"""Mazes, as tokens and as images."""

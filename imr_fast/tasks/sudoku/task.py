@@ -1,0 +1,51 @@
+"""Sudoku as tokens: 1 for a blank, and d + 1 for digit d."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from imr_fast.data.dataset import IGNORE
+from imr_fast.tasks.builtin import RuledTask
+from imr_fast.tasks.sudoku import grids
+
+_WRONG, _FILLED = (0.96, 0.81, 0.81), (0.2, 0.45, 0.95)
+
+
+class Sudoku(RuledTask):
+    _name, title = "sudoku", "Sudoku"
+    has_symmetric_groups = True
+
+    def has_shape(self, x: Tensor, target: Tensor) -> bool:
+        side = math.isqrt(x.numel())
+        if not (x.shape == target.shape == (side * side,) and side in grids.BOXES):
+            return False
+        return not x.is_floating_point() and bool(0 <= x.min() <= x.max() <= side + 1)
+
+    def signatures(self, inputs: np.ndarray) -> np.ndarray:
+        return grids.signatures(np.maximum(inputs, 1) - 1)
+
+    def is_valid(self, x: Tensor, prediction: Tensor) -> bool:
+        return grids.is_solution(x.numpy() - 1, prediction.numpy() - 1)
+
+    def augment(self, x: Tensor, target: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        cells, digits = grids.symmetry(math.isqrt(len(x)), rng)
+        tokens = torch.from_numpy(np.concatenate([[0], digits + 1, [IGNORE]]))
+        return tokens[x[cells]], tokens[target[cells]]
+
+    def groups(self, x: Tensor, target: Tensor) -> dict[str, Any]:
+        return {"size": math.isqrt(len(x))}
+
+    def draw(self, axes: Any, x: Tensor, prediction: Tensor, target: Tensor) -> None:
+        side = math.isqrt(len(x))
+        wrong = ((prediction != target) & self.scored(target)).view(side, side, 1)
+        axes.imshow(np.where(wrong, _WRONG, 1.0))
+        for cell, (given, token) in enumerate(zip(x > 1, prediction.tolist(), strict=True)):
+            style = {"color": "k", "weight": "bold"} if given else {"color": _FILLED}
+            digit = str(token - 1) if token > 1 else "·"
+            axes.text(cell % side, cell // side, digit, style, ha="center", va="center", size=8)
+        for rule, step in zip((axes.axhline, axes.axvline), grids.BOXES[side], strict=True):
+            for line in range(step, side, step):
+                rule(line - 0.5, color="k", lw=0.8)

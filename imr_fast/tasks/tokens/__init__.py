@@ -1,0 +1,1 @@
+"""Classes with no known rules, and the token folders that hold any grid."""

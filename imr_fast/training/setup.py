@@ -1,0 +1,148 @@
+"""From the settings to a model, a task and data that are known to fit each other."""
+
+import copy
+import dataclasses
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from imr_fast import distributed, names, randomness, tasks
+from imr_fast.checkpoints import own
+from imr_fast.checkpoints.loading import load
+from imr_fast.core import trees
+from imr_fast.core.reasoner import Trainable
+from imr_fast.core.task import Task
+from imr_fast.data.dataset import SAMPLE, DataSet
+from imr_fast.data.hashing import seeds_for
+from imr_fast.engine.replay import graph_nodes
+from imr_fast.engine.rollout import rollout
+from imr_fast.errors import InputError, naming
+from imr_fast.evaluation.fitting import Fit, evaluating, fit
+from imr_fast.evaluation.precision import compute_in
+from imr_fast.models import FAMILIES
+from imr_fast.models.base import Model
+from imr_fast.training.settings import Settings
+from imr_fast.training.splits import for_validation, training_splits
+from imr_fast.training.supplied import Supplied, not_imported
+
+Stored = tuple[own.Sections, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Trainable  # on its device
+    precision: AbstractContextManager[Any]  # the model runs within this
+    task: Task
+    is_assumed: bool
+    assumption: str
+    train: Fit  # its task has the run's loss
+    validation: DataSet
+
+
+def dtype_of(settings: Settings, model: Trainable, device: torch.device) -> torch.dtype | None:
+    """None for another's model, which by default stays as it is."""
+    if settings.precision != "auto":
+        return getattr(torch, settings.precision)
+    if not isinstance(model, Model):
+        return None
+    native_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.bfloat16 if native_bfloat16 else torch.float32
+
+
+def _tokens(*splits: DataSet) -> int:
+    if splits[0].classes is not None:
+        return splits[0].classes
+    largest = 0
+    for part in (part for data in splits for part in data.parts):
+        for first in range(0, len(part), SAMPLE):
+            values = trees.tensors(part.read(slice(first, first + SAMPLE)))
+            largest = max(largest, *(int(each.long().max()) for each in values))
+    return largest + 1
+
+
+def _model(
+    settings: Settings, supplied: Supplied, stored: Stored | None, *splits: DataSet
+) -> Trainable:
+    if stored is not None:
+        with naming(settings.out):
+            if supplied.model is None:
+                return own.restore(*stored, ema=False)
+            return own.restore_into(supplied.model, stored[0], ema=False)
+    if supplied.model is not None:
+        return load(settings.init, model=supplied.model) if settings.init else supplied.model
+    if names.is_code(settings.model):
+        raise not_imported("model", settings.model)
+    if settings.init is not None:
+        return load(settings.init)
+    shape = trees.tensors(splits[0].parts[0].read([0]))[0].shape[1:]
+    with randomness.seeded(settings.seed):
+        build = FAMILIES[settings.model].build
+        return build(dataclasses.asdict(settings), tuple(shape), lambda: _tokens(*splits))
+
+
+def _task(
+    settings: Settings, supplied: Supplied, stored: Stored | None, data: DataSet, model: Trainable
+) -> tuple[Task, str]:
+    asked = supplied.task or tasks.named(settings.task)  # which names no code by now
+    if stored is None:
+        return tasks.choose(asked, data, model)
+    run = stored[1]["run"]
+    if (earlier := run.get("task") or tasks.as_in_release_1(data)) is None:
+        return tasks.choose(asked, data, model)
+    if asked is None and names.is_code(earlier):
+        raise not_imported("task", earlier)
+    # Only the class counts, since a script is __main__ in one run and a module in the next.
+    if asked is not None and tasks.name_of(asked).split(":")[-1] != earlier.split(":")[-1]:
+        raise InputError(
+            f"{settings.out}: the run has the task {earlier!r}, and cannot be resumed with "
+            f"{tasks.name_of(asked)!r}"
+        )
+    return asked or tasks.TASKS[earlier](), f"task {earlier}, as before"
+
+
+def _check_trainable(model: Trainable, fitted: Fit, precision: AbstractContextManager[Any]) -> None:
+    """What only training needs: a loss, states that slots can carry, and no stray weights."""
+    data, device = fitted.data, trees.tensors(fitted.samples[0].x)[0].device
+    if not fitted.has_loss:
+        raise InputError(
+            f"{data.name}: the model's logits have no axis of classes; pass a Task with a loss"
+        )
+    with evaluating(model), randomness.seeded(0, device), torch.enable_grad(), precision:
+        x, seeds = trees.to(data.parts[0].batch([0] * 3)[0], device), seeds_for(range(3))
+        out = rollout(model, x, depth=1, grad_steps=1, seeds=seeds, backend="reference", lean=False)
+    if any(part.shape[:1] != (3,) for part in trees.tensors(out.state)):
+        raise InputError("to be trained, every tensor of the state must begin with the batch axis")
+    nodes = [
+        node for z in trees.tensors((out.mean_logits, out.halt_logit)) for node in graph_nodes(z)
+    ]
+    used = {node.variable for node in nodes if hasattr(node, "variable")}
+    if stray := list(used - set(model.parameters())):
+        raise InputError(
+            f"the model uses a weight of shape {tuple(stray[0].shape)} that is not among its "
+            "parameters, and would be neither trained nor saved; make its owner an attribute"
+        )
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise InputError("the model has no parameter to train")
+
+
+def set_up(
+    settings: Settings, supplied: Supplied, device: torch.device, stored: Stored | None = None
+) -> Setup:
+    train, candidates = training_splits(settings, supplied.data)
+    model = _model(settings, supplied, stored, train, candidates).to(device)
+    precision = compute_in(model, dtype_of(settings, model, device))
+    task, assumption = _task(settings, supplied, stored, train, model)
+    # The caller's own examples are taken as they are.
+    seen = None if {"data", "validation_data"} & supplied.data.keys() else train
+    validation = for_validation(candidates, seen, task, settings.validation_examples)
+    with precision:
+        fitted, checked = (fit(model, data, task, "reference") for data in (train, validation))
+    _check_trainable(model, fitted, precision)
+    distributed.share(model.state_dict().values())  # each process may have drawn its own
+    trained = copy.copy(fitted.task)
+    trained._stablemax = settings.loss == "stablemax"
+    fitted = dataclasses.replace(fitted, task=trained)
+    is_assumed = supplied.task is None and settings.task == "auto"
+    return Setup(model, precision, task, is_assumed, assumption, fitted, checked.data)

@@ -1,0 +1,47 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import imr_fast
+from tests import outside
+from tests.helpers import DT32, lively_dt
+
+
+def tied():
+    module = outside.module()
+    module.head.weight = module.encode.weight
+    module.register_buffer("mask", torch.tensor([True, False]))
+    module.register_buffer("nothing", torch.zeros(0))
+    return module
+
+
+def test_tied_weights_come_back_tied():
+    module, fresh = tied(), tied()
+    imr_fast.save(torch.compile(module), "model")
+    assert imr_fast.load("model", model=fresh) is fresh and not fresh.training
+    assert fresh.head.weight is fresh.encode.weight
+    torch.testing.assert_close(fresh.state_dict(), module.state_dict(), rtol=0, atol=0)
+
+
+def test_a_model_that_does_not_fit_stays_as_it_was():
+    untied, wider = tied(), tied()
+    untied.head.weight = nn.Parameter(torch.zeros_like(untied.head.weight))
+    wider.head = nn.Linear(outside.WIDTH, 9)
+    for saved, message in [
+        (untied, "ties"),
+        (wider, "has shape"),
+        (outside.module(), "is missing"),
+    ]:
+        imr_fast.save(saved, "model")
+        module = tied()
+        before = copy.deepcopy(module.state_dict())
+        with pytest.raises(ValueError, match=message):
+            imr_fast.load("model", model=module)
+        torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_built_in_model_can_be_filled_too():
+    filled = imr_fast.load(DT32, model=lively_dt(32))
+    torch.testing.assert_close(filled.state_dict(), imr_fast.load(DT32).state_dict())

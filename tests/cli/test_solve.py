@@ -1,0 +1,148 @@
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import imr_fast
+from imr_fast.tasks.mazes import files as maze_files
+from imr_fast.tasks.mazes import grids as mazes
+from imr_fast.tasks.sources import load_data
+from tests.helpers import outside_data, small_eqr
+
+PUZZLE, ANSWER = (
+    "".join(map(str, row[0].numpy() - 1))
+    for row in load_data("sudoku", "test", 1).parts[0].batch([0])
+)
+MAZE = mazes.lattice_maze(9, True, "0")
+TEXT, SOLVED = maze_files.to_text(MAZE), maze_files.to_text(MAZE, MAZE.path())
+
+
+def solved(command, *arguments):
+    return [json.loads(line) for line in command("solve", *arguments, "--json").splitlines()]
+
+
+def test_a_string_a_file_and_standard_input(command, monkeypatch):
+    expected = [{"puzzle": PUZZLE.replace("0", "."), "answer": ANSWER, "valid": True}]
+    Path("puzzle.txt").write_text(PUZZLE, encoding="utf-16")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(PUZZLE.encode())))
+    for source in ([PUZZLE], ["puzzle.txt"], []):
+        assert solved(command, "sudoku-small", *source) == expected
+    assert " ".join(ANSWER[:3]) + " | " in command("solve", "sudoku-small", PUZZLE)
+
+
+def test_a_wrong_answer_is_never_shown_as_a_solution(command):
+    arguments = [
+        "sudoku-small",
+        "12345678." + "." * 8 + "9" + "." * 63,
+        "--depth",
+        8,
+    ]  # no solution
+    assert not solved(command, *arguments)[0]["valid"]
+    printed = command("solve", *arguments)
+    assert "NOT solved" in printed and "|" not in printed
+
+
+def picture(scale):
+    image = mazes.to_image(MAZE).transpose(1, 2, 0) * 255
+    return Image.fromarray(image).resize((round(24 * scale),) * 2, Image.Resampling.NEAREST)
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("a.txt", lambda path: path.write_text(TEXT)),
+        (
+            "a.txt",
+            lambda path: path.write_text(
+                f"# my maze\n\n{SOLVED}\n".replace("\n", "\r\n"), "utf-16"
+            ),
+        ),
+        ("a.txt", lambda path: path.write_text(TEXT.replace(" ", ".").lower())),
+        ("a.png", lambda path: picture(1).save(path)),
+        ("a.png", lambda path: picture(7).convert("P").save(path)),
+        ("a.png", lambda path: picture(5.3).save(path)),
+        ("a.npy", lambda path: np.save(path, mazes.to_image(MAZE)[None].astype(float))),
+        ("a.npy", lambda path: np.save(path, np.asarray(picture(1)))),
+        ("a.npy", lambda path: np.save(path, mazes.to_tokens(MAZE))),
+        ("a.npy", lambda path: np.save(path, mazes.to_tokens(MAZE).reshape(1, -1))),
+    ],
+)
+def test_every_form_of_a_maze(command, name, write):
+    write(Path(name))
+    assert solved(command, "dt-maze-small", name) == [
+        {"puzzle": TEXT, "answer": SOLVED, "valid": True}
+    ]
+
+
+def test_drawing_a_maze(command):
+    assert SOLVED in command("solve", "dt-maze-small", TEXT, "--picture", "answer.png")
+    assert maze_files.to_text(maze_files.from_png(Path("answer.png").read_bytes(), "")) == TEXT
+    assert "not taken" in command(
+        "solve", "dt-maze-small", TEXT, "--picture", "answer.png", status=2
+    )
+
+
+def test_a_token_model_takes_mazes_too(command):
+    imr_fast.save(small_eqr("attention", cells=None), "model")
+    (line,) = solved(command, "model", "#####\n#S G#\n#####", "--depth", 2)
+    assert line["valid"] == (line["answer"] == "#####\n#SoG#\n#####")
+
+
+@pytest.mark.parametrize(
+    ("model", "source", "message"),
+    [
+        ("sudoku-small", "missing.txt", "missing.txt: no such file"),
+        ("sudoku-small", PUZZLE[:80], "line 1: wrong length"),
+        ("sudoku-small", "1..." * 1 + "." * 12, "16 cells, which this model does not solve"),
+        ("sudoku-small", TEXT, "does not solve mazes"),
+        ("dt-maze-small", PUZZLE, "which this model does not solve"),
+        ("dt-maze-small", TEXT.replace("S", " "), "line 1: a maze needs exactly one start"),
+        ("dt-maze-small", TEXT.replace("G", " "), "exactly one goal"),
+        ("dt-maze-small", TEXT[:-1], "line 11: wrong length"),
+        ("dt-maze-small", TEXT.replace(" ", "?", 1), "line 2: '?' is none of"),
+        ("dt-maze-small", "pickled.npy", "pickled"),
+        ("dt-maze-small", "huge.png", "longer than 8192"),
+        ("dt-maze-small", "cut.png", "cannot be read"),
+    ],
+    ids=range(12),
+)
+def test_refusals(command, model, source, message):
+    np.save("pickled.npy", np.array([{}]))
+    Image.new("1", (9000, 2)).save("huge.png")
+    picture(9).save("cut.png")
+    Path("cut.png").write_bytes(Path("cut.png").read_bytes()[:100])
+    assert message in command("solve", model, source, status=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("sudoku/sudoku-easy50.txt", 50),
+        ("sudoku/sudoku-top95.txt", 95),
+        ("sudoku/sudoku-hardest.txt", 11),
+        ("sudoku/tdoku-test-puzzles.txt", 43),
+        ("sudoku/example.sdk", 1),
+        ("sudoku/kaggle.csv", 4),
+        ("easy-to-hard/maze_data_test_9/inputs.npy", 50),
+        ("maze-30x30-unique-100/test/all__inputs.npy", 100),
+    ],
+)
+def test_real_files(command, name, count):
+    model = "sudoku-small" if name.startswith("sudoku") else "dt-maze-small"
+    assert len(solved(command, model, outside_data(name), "--depth", 1, "--restarts", 1)) == count
+
+
+@pytest.mark.parametrize(
+    ("model", "source", "depth", "least"),
+    [
+        ("sudoku-small", "sudoku:seed=7", 64, 0.95),
+        ("dt-maze-small", "dt-mazes:seed=7", 100, 0.99),
+        ("dt-maze-small", "dt-mazes:size=19,seed=7", 200, 0.8),
+    ],
+)
+def test_the_bundled_models(model, source, depth, least):
+    report = imr_fast.run_evaluation(imr_fast.load(model), source, limit=100, depth=depth)
+    assert report["accuracy"]["mean"][-1] >= least
