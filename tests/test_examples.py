@@ -1,0 +1,32 @@
+"""The examples, in a reduced form."""
+
+import ast
+import runpy
+
+import imr_fast
+from tests.helpers import ROOT
+
+EXAMPLES = ROOT / "examples"
+
+
+def run(name, **options):
+    return runpy.run_path(str(EXAMPLES / name))["main"](**options)
+
+
+def test_the_transformer_solves_longer_inputs_by_running_deeper():
+    curve = run("looped_transformer.py", steps=300, examples=80)["by_length"]["24"]["accuracy"]
+    assert curve["mean"][-1] > curve["mean"][5] + 0.2
+
+
+def test_the_image_classifier():
+    report = run("image_classifier.py", steps=200, examples=80)
+    assert report["metrics"]["top two"]["mean"][-1] >= report["accuracy"]["mean"][-1] > 0.7
+
+
+def test_examples_use_only_public_names():
+    for path in [*EXAMPLES.glob("*.py"), ROOT / "tests" / "outside.py"]:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert not node.module.startswith("imr_fast"), path
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "imr_fast":
+                assert node.attr in imr_fast.__all__, path
