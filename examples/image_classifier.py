@@ -45,9 +45,14 @@ def pooled(outputs: int) -> nn.Module:
 
 
 def model() -> imr_fast.ImR:
-    parts = {"encode": nn.Conv2d(1, WIDTH, 3, padding=1), "halt": pooled(1)}
     return imr_fast.ImR(
-        Block(), pooled(len(SHAPES)), start=torch.zeros_like, depth=4, grad_steps=4, **parts
+        Block(),
+        pooled(len(SHAPES)),
+        encode=nn.Conv2d(1, WIDTH, 3, padding=1),
+        start=torch.zeros_like,
+        halt=pooled(1),
+        depth=4,
+        grad_steps=4,
     )
 
 

@@ -26,6 +26,7 @@ def read_npz(path: Path, needs_targets: bool = True) -> Part:
         wanted = "`inputs` and `targets`" if needs_targets else "`inputs`"
         raise InputError(f"{path}: needs {wanted}, and holds {', '.join(arrays) or 'nothing'}")
     if not needs_targets:
-        targets = unlabelled((*np.shape(next(iter(several.values()), inputs)), 0)[0])
+        first = np.asarray([*several.values(), inputs][0])
+        targets = unlabelled(len(first) if first.ndim else 0)
     with naming(path):
         return from_arrays(several or inputs, targets)

@@ -130,17 +130,21 @@ def test_roles_come_from_the_model_and_not_from_names():
     )
 
 
-def test_a_shift_of_16_cells_and_6_tokens_is_no_sudoku():
-    for split, count in (("train", 600), ("test", 50)):
+@pytest.mark.parametrize(
+    ("settings", "figure"),
+    [({"steps": 150}, "cell_accuracy"), pytest.param({}, "accuracy", marks=pytest.mark.slow)],
+)
+def test_a_shift_of_16_cells_and_6_tokens_is_no_sudoku(settings, figure):
+    for split, count in (("train", 1200), ("test", 100)):
         x = np.random.default_rng(count).integers(1, 6, (count, 16))
         Path("data", split).mkdir(parents=True)
         Path("data", split, "dataset.json").write_text('{"vocab_size": 6, "seq_len": 16}')
         np.save(f"data/{split}/all__inputs.npy", x)
         np.save(f"data/{split}/all__labels.npy", np.roll(x, 1, 1))
     notes = []
-    run = imr_fast.run_training(data="data", steps=500, progress=lambda *a: notes.append(a[3]))
+    run = imr_fast.run_training(settings, data="data", progress=lambda *a: notes.append(a[3]))
     assert "assumed task classes, since the data is neither" in notes[0]["note"]
-    assert run.report["accuracy"]["mean"][-1] > 0.9 and run.report["valid"] is None
+    assert run.report[figure]["mean"][-1] > 0.9 and run.report["valid"] is None
 
 
 def test_a_built_in_model_trains_on_arrays():
