@@ -18,7 +18,7 @@ demo: $(READY)
 	$(BIN)/python -m imr_fast.evaluate dt-maze-small --data ood-mazes:9 --limit 20 --depth 5000
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -6,10 +6,10 @@
 #include <cstdint>
 
 #ifdef __CUDACC__
-#define IMR_INLINE __device__ __forceinline__
+#define IMR_ON_BOTH __device__ __forceinline__
 #else
 // Each instruction set gets its own copy.
-#define IMR_INLINE inline __attribute__((always_inline))
+#define IMR_ON_BOTH inline __attribute__((always_inline))
 #endif
 
 namespace imr {
@@ -48,7 +48,7 @@ struct Tally {
   int32_t flags, wrong[2];
   float loss[2];
 
-  IMR_INLINE void add(const Tally& other) {
+  IMR_ON_BOTH void add(const Tally& other) {
     flags |= other.flags;
     for (int i = 0; i < 2; ++i) wrong[i] += other.wrong[i], loss[i] += other.loss[i];
   }
@@ -59,14 +59,14 @@ struct Pixel {
 };
 
 // Of two classes, where the right one's logit leads by `lead`.
-static IMR_INLINE float cross_entropy(float lead) {
+static IMR_ON_BOTH float cross_entropy(float lead) {
   const float odds = expf(-fabsf(lead));
   return (lead > 0 ? 0 : -lead) + (odds < 1e-3f ? odds - 0.5f * odds * odds : log1pf(odds));
 }
 
 // Adds one pixel's logits to its sums, and scores both readouts. While the burn-in lasts the sum
 // starts anew at every step, so the mean is the last readout.
-static IMR_INLINE Tally record_pixel(const DtReadout& out, Pixel at, float off, float on) {
+static IMR_ON_BOTH Tally record_pixel(const DtReadout& out, Pixel at, float off, float on) {
   float* total = out.total + at.row * 2 * at.each + at.index;
   float* last = out.last + at.row * 2 * at.each + at.index;
   const bool mean_before = total[at.each] > total[0], last_before = last[at.each] > last[0];

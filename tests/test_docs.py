@@ -24,7 +24,9 @@ def test_python_code(page, capsys):
 
 def test_the_readmes_commands(command):
     lines = [line for block in blocks(PAGES[0], "sh") for line in block.splitlines()]
-    printed = [command(*shlex.split(line)[1:]) for line in lines if line.startswith("imr-fast")]
+    # doctor has a test of its own.
+    lines = [line for line in lines if line.startswith("imr-fast") and "doctor" not in line]
+    printed = [command(*shlex.split(line)[1:]) for line in lines]
     assert "solved at depth" in printed[0] and "Extrapolated" in printed[1]
 
 

@@ -57,7 +57,7 @@ def test_a_wheel_from_a_git_url(clone):
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
         subprocess.run(["git", *command], cwd=clone, check=True, capture_output=True)
     built = pip(
-        "wheel", f"git+{clone.as_uri()}", "-w", "wheels", TORCH_CUDA_ARCH_LIST="7.5;9.0+PTX"
+        "wheel", f"git+{clone.as_uri()}", "-w", "wheels", TORCH_CUDA_ARCH_LIST="7.5;8.0+PTX"
     )
     assert built.returncode == 0, built.stderr
     assert pip("install", *Path("wheels").iterdir(), "--target", "site").returncode == 0

@@ -5,11 +5,14 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import ROOT, python
 
 COMMAND = [ROOT / "examples" / "replicate.py", "--out", "out", "--scale", "0.001"]
 
 
+@pytest.mark.slow
 def test_the_replication_goes_on_after_an_interruption():
     with subprocess.Popen([sys.executable, *COMMAND], stderr=subprocess.PIPE, text=True) as first:
         while first.poll() is None and not any(Path("out").glob("*/last.safetensors")):

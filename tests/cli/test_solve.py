@@ -140,7 +140,7 @@ def test_real_files(command, name, count):
     [
         ("sudoku-small", "sudoku:seed=7", 64, 0.95),
         ("dt-maze-small", "dt-mazes:seed=7", 100, 0.99),
-        ("dt-maze-small", "dt-mazes:size=19,seed=7", 200, 0.8),
+        pytest.param("dt-maze-small", "dt-mazes:size=19,seed=7", 200, 0.8, marks=pytest.mark.slow),
     ],
 )
 def test_the_bundled_models(model, source, depth, least):

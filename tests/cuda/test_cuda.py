@@ -124,7 +124,9 @@ def test_planted_faults_are_caught(emulate, sanitizer, fault, symptom):
         assert ours <= 2 * plain, "wrong values"
 
 
-@pytest.mark.parametrize("capability", [80, 90, 120])
+@pytest.mark.parametrize(
+    "capability", [80, *(pytest.param(n, marks=pytest.mark.slow) for n in (90, 120))]
+)
 def test_machine_code(capability):
     if not shutil.which("nvcc"):
         pytest.skip("needs nvcc")

@@ -376,7 +376,11 @@ def test_a_graph_replays_the_loop(device):
         (None, ("operands.cuh", "next_chunk = rows", "next_chunk = rows - 8"), "wrong values"),
         (None, ("conv.cuh", "wait_for_products<0>();", ""), "never waited|operand changed"),
         (None, ("ring.cuh", "stage, kReadingWarps)", "stage, kReadingWarps + 1)"), "trapped"),
-        ("thread", ("conv.cuh", "products<1>()", "products<2>()"), "data race|operand changed"),
+        (
+            None,
+            ("ring.cuh", "wait(full + turn.stage, turn.parity);", ""),
+            "wrong|changed|waited|trap|arrivals",
+        ),
     ],
 )
 def test_planted_faults_are_caught(emulate, sanitizer, fault, symptom):

@@ -79,5 +79,7 @@ def test_against_cute():
     assert int(run("./compare").stderr.split()[0]) > 2 * 64 * sum(COLUMNS)
     code = instructions("compare")
     for size in (f"{columns}_{dtype}" for columns in COLUMNS for dtype in ("F16", "BF16")):
-        assert code[f"ours_{size}"] == code[f"cute_{size}"]
+        # A test for zero is the same with or without a sign.
+        ours, theirs = ("\n".join(code[f"{who}_{size}"]) for who in ("ours", "cute"))
+        assert ours.replace("SETP.NE.U32", "SETP.NE") == theirs.replace("SETP.NE.U32", "SETP.NE")
         assert any("HGMMA" in line for line in code[f"ours_{size}"])

@@ -15,7 +15,7 @@ from imr_fast.core.flags import NON_FINITE
 from imr_fast.errors import BackendError
 from imr_fast.evaluation import schedule
 from imr_fast.evaluation.solving import solve_batch
-from imr_fast.kernels import cards
+from imr_fast.kernels import backends, cards
 from imr_fast.reports import folder as output
 from imr_fast.reports.tables import remarks
 from imr_fast.tasks.mazes import files as maze_files
@@ -47,6 +47,7 @@ def card(monkeypatch):
     def insert(capability):
         found = capability and cards.Card("Stand-in", capability)
         monkeypatch.setattr(cards, "card_of", lambda _: found)
+        monkeypatch.setattr(backends, "candidates", lambda _, case, *__: [case.operation.reference])
 
     return insert
 

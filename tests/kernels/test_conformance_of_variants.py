@@ -41,7 +41,7 @@ def named(plan):
 
 
 def case(name):
-    is_small = PLANS[name].startswith(("maze-narrow", "dt-odd"))
+    is_small = name in ("attention", "Deep Thinking")
     return pytest.param(PLANS[name], id=name, marks=() if is_small else pytest.mark.slow)
 
 

@@ -8,9 +8,8 @@ import torch
 import imr_fast
 from imr_fast.core.noise import Noise
 from imr_fast.errors import BackendError
-from imr_fast.kernels import backends, cards, variants
+from imr_fast.kernels import backends, cards, dt, variants
 from imr_fast.kernels.check import cache, child, first_use, timing, values
-from imr_fast.models import deep_thinking
 from tests.helpers import batch_for, lively_dt, small_eqr
 from tests.kernels import planted
 from tests.kernels.catalogue import H100
@@ -202,13 +201,13 @@ def test_no_check_during_compilation(judged):
 
 def test_a_resumed_run_keeps_its_kernels(monkeypatch, clock):
     plant(monkeypatch, Right, AlsoRight)
-    plans, build = [], deep_thinking.dt.build
+    plans, build = [], dt.build
 
     def recording(plan, *arguments):
-        plans.extend([plan] * torch.is_grad_enabled())
+        plans.extend([plan] * (torch.is_grad_enabled() and plan != "reference"))
         return build(plan, *arguments)
 
-    monkeypatch.setattr(deep_thinking.dt, "build", recording)
+    monkeypatch.setattr(dt, "build", recording)
     options = {"preset": "dt-imr", "width": 4, "batch": 2, "device": "cpu", "out": "run"}
     options |= {"data": "dt-mazes", "train_examples": 4, "validation_examples": 1, "outer_steps": 1}
     options |= {"depth": 2, "grad_steps": 1, "evaluate": False, "precision": "float32"}

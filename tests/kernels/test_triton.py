@@ -51,7 +51,9 @@ def against_float64(model, x, dtype, **options):
 )
 def test_the_first_choices_in_16_bits(sizes, dtype, nan_in_fresh_buffers):
     model = small_eqr(**sizes).to(DEVICE)
-    x, options = batch_for(model).to(DEVICE), {"noise": 0.25, "seeds": torch.arange(3)}
+    # The prefix's gradient comes from one row of each example, too few in a smaller batch to judge.
+    batch = 6 if sizes["width"] == 44 else 3
+    x, options = batch_for(model, batch).to(DEVICE), {"noise": 0.25, "seeds": torch.arange(batch)}
     for ours, plain in against_float64(model, x, dtype, depth=2, grad_steps=1, **options):
         assert ours <= 2 * plain + 1e-7
 

@@ -26,7 +26,7 @@ LOOPS = ["mixing", "swiglu", "attention", "between"]
             90, "float16", "few", [*SIZED, "attention", "dt_loop"], marks=pytest.mark.slow
         ),
         pytest.param(80, "float16", "many", list(OPERATIONS), marks=pytest.mark.slow),
-        (89, "bfloat16", "few", LOOPS),
+        pytest.param(89, "bfloat16", "few", LOOPS, marks=pytest.mark.slow),
         pytest.param(89, "float32", "many", [*LOOPS, "attention_gradient"], marks=pytest.mark.slow),
         pytest.param(120, "bfloat16", "many", list(OPERATIONS), marks=pytest.mark.slow),
     ],

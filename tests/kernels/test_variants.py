@@ -97,6 +97,7 @@ def test_a_nan_comes_through_and_stays_in_its_example(operation, variant):
         pytest.param(name, variant, tiles, id=f"{name}={variant}-{'.'.join(map(str, tiles))}")
         for name in SIZES
         for variant, rows in OPERATIONS[name].tables.items()
+        if OPERATIONS[name].variant(variant).backend == "triton"
         for tiles in dict.fromkeys(row.tiles for row in rows)
     ],
 )

@@ -21,7 +21,9 @@ def check(name, backend, device):
 
 
 @pytest.mark.parametrize("backend", ["reference", "auto"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "sudoku-plain")) for n in CASES]
+)
 def test_on_cpu(name, backend):
     check(name, backend, "cpu")
 

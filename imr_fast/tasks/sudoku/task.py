@@ -33,7 +33,7 @@ class Sudoku(RuledTask):
     def augment(self, x: Tensor, target: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         cells, digits = grids.symmetry(math.isqrt(len(x)), rng)
         tokens = torch.from_numpy(np.concatenate([[0], digits + 1, [IGNORE]]))
-        return tokens[x[cells]], tokens[target[cells]]
+        return tokens[x[cells]], tokens[target[cells].clamp(min=IGNORE)]
 
     def groups(self, x: Tensor, target: Tensor) -> dict[str, Any]:
         return {"size": math.isqrt(len(x))}
