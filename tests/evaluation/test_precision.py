@@ -192,6 +192,7 @@ def test_reruns_are_shown_and_drawn_without_the_named_backend(command, card, bin
     assert [row[-3] for row in rows] == ["1"] * 4
 
 
+@pytest.mark.slow
 def test_two_processes_keep_a_stored_precision_and_add_up_their_reruns():
     save_loud_model(DT32)
     model = imr_fast.load("loud", dtype=torch.float16)

@@ -41,7 +41,7 @@ def named(plan):
 
 
 def case(name):
-    is_small = name in ("attention", "Deep Thinking")
+    is_small = name == "Deep Thinking"
     return pytest.param(PLANS[name], id=name, marks=() if is_small else pytest.mark.slow)
 
 

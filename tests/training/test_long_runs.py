@@ -48,6 +48,7 @@ def test_resuming_changes_no_bit(command, settings, two_threads):
     assert_same_run("halves", "whole")
 
 
+@pytest.mark.slow
 def test_resuming_changes_no_bit_with_two_processes():
     for arguments in (
         FULL | {"steps": 8, "out": "whole"},
