@@ -42,11 +42,16 @@ def _describe(model: Trainable) -> tuple[str, dict[str, Any]]:
     return FOREIGN, {"class": name_of(model)}  # only ever used in messages
 
 
-def write(path: Path, model: Trainable, sections: Sections, notes: dict[str, Any]) -> None:
-    """Write the model with further `sections` of tensors and JSON `notes`, atomically."""
-    (kind, config), weights = _describe(model), model.state_dict()
+def storable(model: Trainable) -> dict[str, Tensor]:
+    weights = model.state_dict()
     if odd := [name for name, value in weights.items() if not isinstance(value, Tensor)]:
         raise InputError(f"the model's state holds {odd[0]}, and a checkpoint takes only tensors")
+    return weights
+
+
+def write(path: Path, model: Trainable, sections: Sections, notes: dict[str, Any]) -> None:
+    """Write the model with further `sections` of tensors and JSON `notes`, atomically."""
+    (kind, config), weights = _describe(model), storable(model)
     # Each name gets a copy, so tied weights need no mark.
     tensors = {
         f"{section}/{name}": tensor.detach().to("cpu", copy=True).contiguous()

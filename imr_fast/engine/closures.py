@@ -4,7 +4,7 @@ import functools
 import inspect
 
 from torch import nn
-from torch.utils._pytree import tree_flatten_with_path
+from torch.utils._pytree import tree_leaves
 
 Held = dict[str, nn.Module | nn.Parameter]
 
@@ -22,9 +22,9 @@ def held_by(function: object) -> Held:
         names = inspect.getclosurevars(function)
         held = {**names.globals, **names.nonlocals, "defaults": function.__defaults__}
     return {
-        f"{name}_{place}" if path else name: item
+        name if item is held[name] else f"{name}_{place}": item
         for name in sorted(held)
-        for place, (path, item) in enumerate(tree_flatten_with_path(held[name])[0])
+        for place, item in enumerate(tree_leaves(held[name]))
         if isinstance(item, nn.Module | nn.Parameter)
     }
 

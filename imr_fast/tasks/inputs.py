@@ -6,6 +6,7 @@ from imr_fast.data.archives import read_npz, unlabelled
 from imr_fast.data.arrays import ArrayFile
 from imr_fast.data.dataset import DataSet, Part
 from imr_fast.tasks import sources
+from imr_fast.tasks.mazes.folders import image_folders
 
 _INPUT_FILES = ("all__inputs.npy", "inputs.npy")
 
@@ -16,16 +17,24 @@ def is_puzzle_file(source: str) -> bool:
     return not sources.as_name(source) and path.is_file() and path.suffix not in (".npy", ".npz")
 
 
+def _files(root: Path, split: str) -> list[Path]:
+    """Those of one split's inputs; for images, one for each size."""
+    if not root.is_dir():
+        return [root] * root.is_file()
+    named = [folder / name for folder in (root / split, root) for name in _INPUT_FILES]
+    found = [path for path in (root / f"{split}.npz", *named) if path.is_file()]
+    return found[:1] or [folder / "inputs.npy" for folder in image_folders(root, split)]
+
+
+def _part(path: Path) -> Part:
+    if path.suffix == ".npz":
+        return read_npz(path, needs_targets=False)
+    array = ArrayFile(path, *range(1, 9))
+    return Part(array, unlabelled(array.shape[0]))
+
+
 def load_inputs(source: str, split: str, limit: int | None) -> DataSet:
     """Its labels mean nothing."""
-    root = Path(source).expanduser()
-    files = [folder / name for folder in (root / split, root) for name in _INPUT_FILES]
-    files = [] if sources.as_name(source) else [path for path in (*files, root) if path.is_file()]
-    if not files:
+    if sources.as_name(source) or not (files := _files(Path(source).expanduser(), split)):
         return sources.load_data(source, split, limit)
-    if files[0].suffix == ".npz":
-        part = read_npz(files[0], needs_targets=False)
-    else:
-        array = ArrayFile(files[0], *range(1, 9))
-        part = Part(array, unlabelled(array.shape[0]))
-    return DataSet(source, None, None, [part.first(limit)])
+    return DataSet(source, None, None, [_part(path).first(limit) for path in files])

@@ -140,7 +140,7 @@ def set_up(
     with precision:
         fitted, checked = (fit(model, data, task, "reference") for data in (train, validation))
     _check_trainable(model, fitted, precision)
-    distributed.share(model.state_dict().values())  # each process may have drawn its own
+    distributed.share(own.storable(model).values())  # each process may have drawn its own
     trained = copy.copy(fitted.task)
     trained._stablemax = settings.loss == "stablemax"
     fitted = dataclasses.replace(fitted, task=trained)

@@ -16,6 +16,7 @@ from imr_fast.core.task import Task
 from imr_fast.data.dataset import DataSet
 from imr_fast.data.memory import from_memory
 from imr_fast.errors import InputError
+from imr_fast.training.presets import PRESETS
 from imr_fast.training.settings import Settings
 
 IN_MEMORY = "<in memory>"
@@ -41,7 +42,9 @@ class Supplied:
         found |= {name: value for name, value in own.items() if isinstance(value, int)}
         depth = given.get("depth", found.get("depth"))
         if isinstance(depth, int):
-            found["grad_steps"] = min(depth, found.get("grad_steps", depth))
+            found["grad_steps"] = min(
+                depth, found.get("grad_steps", PRESETS["quickstart"]["grad_steps"])
+            )
             found["test_depth"] = max(128, 2 * depth)
         return found | {"noise": 0.0, "train_examples": None, "test_examples": None}
 

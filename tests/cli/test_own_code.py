@@ -92,7 +92,7 @@ def test_predict_needs_no_labels(command):
     truth = np.load("mazes/maze_data_test_9/solutions.npy")
     Path("mazes/maze_data_test_9/solutions.npy").unlink()
     for out in ("y.npy", "y.jsonl", "y.csv"):
-        command("predict", DT32, "--data", "mazes/maze_data_test_9", "--out", out, "--depth", 60)
+        command("predict", DT32, "--data", "mazes", "--out", out, "--depth", 60)
     assert np.load("y.npy").tolist() == answers_in("y.jsonl") == truth.tolist()
     assert (
         np.loadtxt("y.csv", delimiter=",", skiprows=1)[:, 2:].tolist()

@@ -63,3 +63,9 @@ def test_encode_halt_and_a_dataclass_state_against_a_plain_loop(grad_steps, lean
     truth = type(ours)(*means, state, "reference", ours.finite)
     torch.testing.assert_close((ours.mean_logits, ours.last_logits, ours.halt_logit), means)
     assert_same(found, gradients(parts, truth), 1e-12)
+
+
+def test_a_closure_may_hold_any_pytree():
+    earlier = CLOCK(torch.ones(1), depth=2)
+    module = imr_fast.ImR(lambda s, x: s + earlier.state, lambda s: s, start=torch.zeros_like)
+    assert module(torch.ones(1), depth=3).last_logits.item() == 6

@@ -167,6 +167,11 @@ def _hidden_weight():
     return imr_fast.ImR(lambda s, x: inner(s + x), module.head, **parts)
 
 
+class _WithNotes(outside.Relaxation):
+    def get_extra_state(self):
+        return "notes"
+
+
 class _Reduced(outside.Difference):
     def loss(self, logits, target, x):
         return super().loss(logits, target, x).mean()
@@ -189,6 +194,7 @@ REGRESSION = {"build": outside.Relaxation, "data": outside.differences(20)}
         ({"data": [(X[0, :n], Y[0, :n]) for n in range(1, 9)]}, "differ in shape; pad them"),
         ({"task": "sudoku"}, "does not have the shape and tokens of Sudoku"),
         ({"task": "chess"}, "task must be"),
+        (REGRESSION | {"build": _WithNotes, "task": outside.Difference}, "takes only tensors"),
         (REGRESSION, "for regression, pass a Task"),
         (REGRESSION | {"task": _Reduced()}, 'reduction="none"'),
     ],
