@@ -18,6 +18,7 @@ from imr_fast.data.dataset import DataSet, Dtypes, Part
 from imr_fast.data.hashing import seeds_for
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.errors import BackendError, InputError
+from imr_fast.kernels import cards
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ def evaluating(model: object) -> Iterator[None]:
 
 
 def _sample(model: Reasoner, part: Part, backend: str) -> Trajectory:
-    # "auto" would check the kernels for a batch of one, for seconds.
-    backend = "reference" if backend == "auto" else backend
+    if backend == "auto" and cards.card_of(device_of(model)):
+        backend = "reference"  # it would check the kernels for a batch of one, for seconds
     x = trees.to(part.batch([0])[0], device_of(model))
     sample = Trajectory(model, x, seeds=seeds_for(0), backend=backend)
     sample.advance(1)
