@@ -42,9 +42,8 @@ class Supplied:
         found |= {name: value for name, value in own.items() if isinstance(value, int)}
         depth = given.get("depth", found.get("depth"))
         if isinstance(depth, int):
-            found["grad_steps"] = min(
-                depth, found.get("grad_steps", PRESETS["quickstart"]["grad_steps"])
-            )
+            usual = PRESETS["quickstart"] | found
+            found["grad_steps"] = min(depth, usual["grad_steps"])
             found["test_depth"] = max(128, 2 * depth)
         return found | {"noise": 0.0, "train_examples": None, "test_examples": None}
 
