@@ -130,7 +130,7 @@ def _sections(model: Trainable) -> own.Sections:
 def training_record(source: Source) -> dict[str, Any]:
     """What the trainer noted in a checkpoint. Empty for any other."""
     path = locate(source)
-    run = None if is_upstream(path) else own.read(path)[1].get("run")
+    run = None if is_upstream(path) else own.read_header(path).get("run")
     return run if isinstance(run, dict) else {}
 
 

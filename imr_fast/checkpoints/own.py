@@ -1,10 +1,11 @@
 """Our checkpoint format: one safetensors file. docs/formats.md describes it."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -73,17 +74,29 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     write(Path(path), trainable(model), {}, {})
 
 
-def read(path: Path) -> tuple[Sections, dict[str, Any]]:
-    """The tensors and the header of a checkpoint."""
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {}).get("imr_fast", "null"))
-            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+            yield file
     except (safetensors.SafetensorError, OSError, ValueError) as error:
         raise InputError(f"{path}: the checkpoint is damaged or incomplete ({error})") from error
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    with _opened(path) as file:
+        header = json.loads((file.metadata() or {}).get("imr_fast", "null"))
     if not isinstance(header, dict):
         raise InputError(f"{path}: is a safetensors file, but imr_fast did not write it")
     check_format(header.get("format"), FORMAT, path)
+    return header
+
+
+def read(path: Path) -> tuple[Sections, dict[str, Any]]:
+    """The tensors and the header of a checkpoint."""
+    header = read_header(path)
+    with _opened(path) as file:
+        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
     if header.get("crc32") != _checksum(tensors):
         raise InputError(f"{path}: the checkpoint is damaged (its checksum does not match)")
     sections: Sections = {}

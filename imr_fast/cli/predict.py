@@ -1,6 +1,7 @@
 """imr-fast predict: a model's answers for inputs that have no labels."""
 
 import csv
+import itertools
 import json
 from pathlib import Path
 from typing import Any, Literal
@@ -67,13 +68,10 @@ def _inputs(
         return load_inputs(source, split, limit), []
     if not isinstance(model, Model):
         raise InputError(f"{source}: your own model takes a .npy, a .npz, or a data folder")
-    puzzles, parts = puzzles_for(source, model.config)[1][:limit], list[list[np.ndarray]]()
-    for x in (puzzle.model_input() for puzzle in puzzles):
-        parts += [[]] * (not parts or parts[-1][0].shape != x.shape)
-        parts[-1].append(x)
-    return DataSet(
-        source, None, None, [Part(np.stack(p), unlabelled(len(p))) for p in parts]
-    ), puzzles
+    puzzles = puzzles_for(source, model.config)[1][:limit]
+    by_shape = itertools.groupby((puzzle.model_input() for puzzle in puzzles), key=np.shape)
+    arrays = [np.stack(list(inputs)) for _, inputs in by_shape]
+    return DataSet(source, None, None, [Part(x, unlabelled(len(x))) for x in arrays]), puzzles
 
 
 def predict(

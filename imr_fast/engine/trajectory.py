@@ -1,7 +1,7 @@
 """Examples in flight. Rollouts, evaluation, solving and training's slots all run on this."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -192,10 +192,7 @@ class Trajectory:
             return old.index_copy(0, torch.from_numpy(rows).to(old.device), new.to(old.device))
 
         x = trees.map_tensors(put, examples.x, x)
-        examples = _Examples(x, examples.seeds, examples.state, examples.total, examples.last)
-        return self._with(examples, depths, fresh)
+        return self._with(replace(examples, x=x), depths, fresh)
 
     def reseed(self, seeds: Tensor) -> "Trajectory":
-        now = self._now()
-        examples = _Examples(now.x, seeds, now.state, now.total, now.last)
-        return self._with(examples, self.depths, self._freshness())
+        return self._with(replace(self._now(), seeds=seeds), self.depths, self._freshness())

@@ -9,6 +9,7 @@ from imr_fast import distributed
 from imr_fast.core import trees
 from imr_fast.core.answers import Answers
 from imr_fast.core.reasoner import Reasoner, device_of
+from imr_fast.core.state import by_example
 from imr_fast.core.task import Task
 from imr_fast.data.dataset import DataSet
 from imr_fast.data.hashing import seeds_for
@@ -43,7 +44,7 @@ def validate(model: Reasoner, task: Task, data: DataSet, settings: Settings) -> 
             backend=settings.backend,
         )
         answers = Answers(task, x, target)
-        cells = answers.scored.reshape(len(rows), -1).sum(1)
+        cells = by_example(answers.scored).sum(1)
         wrong = answers.differences(answers.predict(out.mean_logits))
         solved, right = (wrong == 0) & out.finite, (cells - wrong) * out.finite
         figures = solved, right, cells, answers.loss(out.mean_logits), answers.weight
