@@ -28,9 +28,9 @@ using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 
 Images to_images(const Shape& shape) { return {shape[0], shape[1], shape[2]}; }
 
-DtReadout to_readout(const Readout& readout) {
-  const auto& [total, last, open, target, terms, flags, wrong, loss] = readout;
-  return {total, last, open, target, terms, flags, wrong, loss};
+template <class Struct, class Tuple>
+Struct to_struct(const Tuple& fields) {
+  return std::apply([](const auto&... field) { return Struct{field...}; }, fields);
 }
 
 // The builds that this processor can run, fastest first.
@@ -60,6 +60,12 @@ void bind_cpu(py::module_& module) {
     return cpu::EqrShape{s[0], s[1], s[2], s[3], s[4], s[5]};
   };
 
+  using Longs = Pointer<const int64_t>;
+  using Ints = Pointer<int32_t>;
+  using Scoring =
+      std::tuple<In, Longs, Ints, Longs, Ints, Ints, Pointer<double>, int64_t, int64_t, int64_t>;
+  using Watch = std::tuple<Out, In, Out, Longs, In, Out, Out, int64_t>;
+
   py::class_<Kernels>(module, "CpuKernels")
       .def(
           "pack_filter",
@@ -83,8 +89,14 @@ void bind_cpu(py::module_& module) {
       .def(
           "run_dt",
           [](const Kernels& kernels, Shape shape, std::array<Filter, kDtConvs> filters, Out state,
-             In recall, Readout readout, int64_t steps, int threads) {
-            cpu::DtRun run{to_images(shape), {}, state, recall, to_readout(readout), steps};
+             In recall, Readout readout, int64_t steps, Watch watch, int threads) {
+            cpu::DtRun run{to_images(shape),
+                           {},
+                           state,
+                           recall,
+                           to_struct<DtReadout>(readout),
+                           steps,
+                           to_struct<cpu::Watch>(watch)};
             for (int i = 0; i < kDtConvs; ++i) run.filters[i] = to_filter(filters[i]);
             kernels.run_dt(run, threads);
           },
@@ -104,9 +116,10 @@ void bind_cpu(py::module_& module) {
           [](const Kernels& kernels, Sizes sizes, In packed, In rotation, In injected, Out high,
              Out low, Out total, Pointer<const int64_t> seeds, int64_t examples,
              int64_t low_updates, int64_t steps, int64_t first_stream, float damping, float eps,
-             float noise, int threads) {
+             float noise, Scoring scoring, Watch watch, int threads) {
             kernels.run_eqr({to_shape(sizes), packed, rotation, injected, high, low, total, seeds,
-                             examples, low_updates, steps, first_stream, damping, eps, noise},
+                             examples, low_updates, steps, first_stream, damping, eps, noise,
+                             to_struct<cpu::EqrScoring>(scoring), to_struct<cpu::Watch>(watch)},
                             threads);
           },
           ReleaseGil())
@@ -119,10 +132,9 @@ void bind_cpu(py::module_& module) {
           ReleaseGil())
       .def(
           "measure_distances",
-          [](const Kernels& kernels, In now, Out before, In anchor, Out norms, Shape shape,
-             int threads) {
-            kernels.measure_distances({now, before, anchor, norms, shape[0], shape[1], shape[2]},
-                                      threads);
+          [](const Kernels& kernels, In now, Out before, In anchor, Out norms, Longs row,
+             int64_t examples, int64_t size, int threads) {
+            kernels.measure_distances({now, before, anchor, norms, row, examples, size}, threads);
           },
           ReleaseGil());
   module.def("cpu_builds", &cpu_builds);
@@ -154,7 +166,7 @@ void bind_hopper(py::module_ module) {
   };
   static constexpr auto to_scoring = [](const Scoring& scoring) {
     const auto& [heads, filters, readout] = scoring;
-    return hopper::Scoring{heads, filters, to_readout(readout)};
+    return hopper::Scoring{heads, filters, to_struct<DtReadout>(readout)};
   };
 
   module.def("check_device", &hopper::check_device);
@@ -197,7 +209,8 @@ void bind_cuda(py::module_ module) {
       "run_dt",
       [](Shape shape, std::array<Filter, kDtConvs> filters, HalfOut state, HalfIn recall,
          HalfOut scratch, Readout readout, int64_t steps, Place place) {
-        cuda::DtRun run{to_images(shape), {}, state, recall, scratch, to_readout(readout), steps};
+        cuda::DtRun run{
+            to_images(shape), {}, state, recall, scratch, to_struct<DtReadout>(readout), steps};
         for (int i = 0; i < kDtConvs; ++i) run.filters[i] = to_filter(filters[i]);
         cuda::run_dt(run, to_place(place));
       },

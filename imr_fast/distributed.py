@@ -4,9 +4,11 @@ import contextlib
 import datetime
 import importlib
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -14,6 +16,8 @@ from torch import Tensor
 from imr_fast.errors import BackendError, InputError
 
 T = TypeVar("T")
+# For a caller's own group, where that has only NCCL.
+_of_hosts: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def _active() -> bool:
@@ -56,6 +60,17 @@ def add_up(tensor: Tensor) -> Tensor:
     if _active():
         dist.all_reduce(tensor)
     return tensor
+
+
+def anyone(wish: bool) -> bool:
+    """Whether any process has the wish. The hosts agree among themselves, and wait for no GPU."""
+    if not _active():
+        return wish
+    votes, world = np.array([wish], np.int64), dist.group.WORLD
+    if "gloo" not in dist.get_backend_config() and world not in _of_hosts:
+        _of_hosts[world] = dist.new_group(backend="gloo")
+    dist.all_reduce(torch.from_numpy(votes), group=_of_hosts.get(world))
+    return bool(votes[0])
 
 
 def share(tensors: Iterable[Tensor]) -> None:

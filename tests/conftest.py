@@ -1,9 +1,13 @@
+import types
+
 import pytest
 import torch
 
 from imr_fast import cli
-from imr_fast.kernels import backends
+from imr_fast.evaluation import lag
+from imr_fast.kernels import backends, graphs
 from imr_fast.kernels.check import first_use
+from tests import recording
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +42,25 @@ def command(capsys):
         return printed.err if status == 2 else printed.out
 
     return run
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def graphed(request, monkeypatch):
+    """A device with graphs, real or recorded. `replays` counts them, and `off()` ends their use."""
+    if request.param == "cpu":
+        recording.stand_in(monkeypatch)
+    kind = recording.Recording if request.param == "cpu" else torch.cuda.CUDAGraph
+    replay, capture = kind.replay, graphs.capture
+    found = types.SimpleNamespace(device=request.param, replays=0, captures=0)
+
+    def count(name):
+        setattr(found, name, getattr(found, name) + 1)
+
+    def off():
+        monkeypatch.setattr(graphs, "possible", lambda _: False)
+        monkeypatch.setattr(lag, "runs_ahead", lambda _: False)
+
+    monkeypatch.setattr(kind, "replay", lambda graph: count("replays") or replay(graph))
+    monkeypatch.setattr(graphs, "capture", lambda *given: count("captures") or capture(*given))
+    found.off = off
+    return found

@@ -32,6 +32,17 @@ struct WeightGradient {
   float* out;  // (3, 3, inputs, outputs)
 };
 
+// Watch of imr_fast/core/watch.py.
+struct Watch {
+  float* before;  // null skips the watch
+  const float* anchor;
+  float* norms;
+  const int64_t* row;
+  const float* shares;         // null skips the two window means
+  float *of_state, *of_other;  // EqR's high and low state, or DT's state and logits
+  int64_t first;               // the run's first step, counted from `row`
+};
+
 struct DtRun {
   Images images;
   Filter filters[kDtConvs];
@@ -39,12 +50,27 @@ struct DtRun {
   const float* recall;  // the input's share of the recall convolution
   DtReadout readout;
   int64_t steps;
+  Watch watch;
 };
 
 struct EqrShape {
   int64_t positions, width, layers;
   int64_t heads;  // 0 for the mixer
   int64_t position_inner, channel_inner;
+};
+
+constexpr int64_t kMostClasses = 64;
+
+// Tally of imr_fast/kernels/scoring.
+struct EqrScoring {
+  const float* head;      // (classes, width); null skips the scoring and the watch
+  const int64_t* target;  // (examples, cells)
+  int32_t* predictions;   // (examples, cells, 2)
+  const int64_t* terms;   // (examples)
+  int32_t *flags, *wrong;
+  double* loss;
+  int64_t classes, prefix;
+  int64_t first;  // the row of the run's first step in the scores
 };
 
 struct EqrRun {
@@ -57,6 +83,8 @@ struct EqrRun {
   const int64_t* seeds;
   int64_t examples, low_updates, steps, first_stream;
   float damping, eps, noise;
+  EqrScoring scoring;
+  Watch watch;
 };
 
 struct NoiseFill {
@@ -69,8 +97,9 @@ struct Distances {
   const float* now;  // (examples, size), as are the next two
   float* before;     // overwritten with `now`
   const float* anchor;
-  float* norms;  // (examples, pieces, 3): of now, now - before and now - anchor
-  int64_t examples, size, pieces;
+  float* norms;  // (rows, examples, 3), zeroed: of now, now - before and now - anchor
+  const int64_t* row;
+  int64_t examples, size;
 };
 
 struct Kernels {

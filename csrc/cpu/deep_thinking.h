@@ -1,6 +1,7 @@
 // Many Deep Thinking iterations (eq. 20), each with the head (eq. 21) and the running sum.
 #pragma once
 
+#include "distances.h"
 #include "winograd.h"
 
 namespace imr::cpu::IMR_ISA {
@@ -34,6 +35,20 @@ inline void record_logits(const DtRun& run, const float* logits, int64_t image, 
   }
 }
 
+inline void watch_image(const DtRun& run, const float* state, int64_t image, int64_t step,
+                        Team team) {
+  const Look look{run.watch, step, image, run.images.count, team};
+  const int64_t pixels = run.images.height * run.images.width, width = run.filters[0].inputs;
+  const Range mine = team.share(pixels);
+  const int64_t at = (image * pixels + mine.begin) * width;
+  look.distances(state + mine.begin * width, at, mine.size() * width);
+  look.add(run.watch.of_state, state + mine.begin * width, at, mine.size() * width);
+  for (int64_t plane = 2 * image; plane < 2 * image + 2; ++plane) {
+    const int64_t first = plane * pixels + mine.begin;
+    look.add(run.watch.of_other, run.readout.last + first, first, mine.size());
+  }
+}
+
 // Takes a few images through every step, so that their activations stay in cache.
 inline void iterate_group(const DtRun& run, Range group, float* scratch, const Convolver& convolve,
                           Team team) {
@@ -63,6 +78,8 @@ inline void iterate_group(const DtRun& run, Range group, float* scratch, const C
     for (int64_t i = 0; i < images.count; ++i) {
       record_logits(run, wide + i * pixels * kChannelMultiple, group.begin + i, step,
                     team.share(pixels));
+      if (run.watch.before)
+        watch_image(run, state + i * pixels * width, group.begin + i, step, team);
     }
   }
   const Range mine = team.share(group_pixels * width);

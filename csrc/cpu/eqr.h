@@ -1,9 +1,10 @@
-// Many EqR updates (eqs. 16 and 17), with the noise and the running sum of the high state.
+// Many EqR updates (eqs. 16 and 17), with the noise, the high state's running sum and the scoring.
 #pragma once
 
 #include "api.h"
 #include "attention.h"
 #include "noise.h"
+#include "scoring.h"
 #include "swiglu.h"
 
 namespace imr::cpu::IMR_ISA {
@@ -66,7 +67,8 @@ class EqrWorker {
         hidden_(turned_ + block_floats(shape_)),
         queries_(hidden_ + kBlockRows * stride_for(kInnerChunk)) {}
 
-  void advance(int64_t example) const {
+  // `head` is packed.
+  void advance(int64_t example, const float* head) const {
     const int64_t offset = example * shape_.positions * shape_.width;
     float *high = run_.high + offset, *low = run_.low + offset;
     int64_t stream = run_.first_stream;
@@ -76,7 +78,15 @@ class EqrWorker {
         damp(low, nullptr, example, stream++);
       }
       apply_network(high, low, nullptr);
+      const int64_t row = run_.scoring.first + step;
+      if (head && run_.scoring.terms[example] + row <= 0) {  // the burn-in lasts
+        for (int64_t i = rows_.begin * shape_.width; i < rows_.end * shape_.width; ++i) {
+          run_.total[offset + i] = 0;
+        }
+      }
       damp(high, run_.total ? run_.total + offset : nullptr, example, stream++);
+      if (head) score_rows(run_, head, example, row, rows_, hidden_, team_);
+      if (run_.watch.before) watch_rows(run_, example, step, rows_, team_);
     }
   }
 
@@ -206,16 +216,23 @@ class EqrWorker {
 inline void run_eqr(const EqrRun& run, int threads) {
   const Scratch shared(least(threads, run.examples), EqrWorker::shared_floats(run.shape));
   const Scratch own(threads, EqrWorker::private_floats(run.shape));
+  const int64_t width = run.shape.width, classes = run.scoring.classes;
+  const Scratch packed(1, width * round_up(classes, kLanes));
+  const float* head = run.scoring.head ? packed[0] : nullptr;
+  if (head) {
+    pack_matrix(packed[0], width, classes, Team{},
+                [&](int64_t k, int64_t column) { return run.scoring.head[column * width + k]; });
+  }
   parallel(threads, [&](Team team) {
     // Threads take whole examples, and share only those that are left over.
     const int64_t alone = run.examples / team.size * team.size;
     const Range mine = team.share(alone);
     for (int64_t example = mine.begin; example < mine.end; ++example) {
-      EqrWorker(run, shared[team.rank], own[team.rank], Team{}).advance(example);
+      EqrWorker(run, shared[team.rank], own[team.rank], Team{}).advance(example, head);
     }
     team.wait();
     for (int64_t example = alone; example < run.examples; ++example) {
-      EqrWorker(run, shared[0], own[team.rank], team).advance(example);
+      EqrWorker(run, shared[0], own[team.rank], team).advance(example, head);
     }
   });
 }

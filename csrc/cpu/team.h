@@ -30,6 +30,14 @@ struct Team {
 #pragma omp barrier
     }
   }
+
+  // One thread at a time, for a few additions to what they share.
+  template <class Body>
+  void in_turn(Body body) const {
+    if (size == 1) return body();
+#pragma omp critical(imr_in_turn)
+    body();
+  }
 };
 
 // Calls body(block) on near-equal blocks of `range`, of at most `limit`, a multiple of `grain`.

@@ -15,6 +15,7 @@ import torch
 from rich.console import Console
 from rich.text import Text
 
+from imr_fast import startup
 from imr_fast.errors import BackendError, DivergedError, InputError
 from imr_fast.reports.tables import Table
 from imr_fast.signals import StopRequest
@@ -77,7 +78,15 @@ def progress_bars() -> Iterator[Callable[[str, int, int, dict[str, Any]], None]]
             console.print(Text(f"{stage}: {done / max(1, total):.0%}{wait}  {text}".rstrip()))
             next_line = time.monotonic() + SECONDS_BETWEEN_LINES
 
-    with bars if console.is_terminal else contextlib.nullcontext():
+    def starting(what: str, done: int, total: int) -> None:
+        if console.is_terminal:
+            if what not in tasks:
+                tasks[what] = bars.add_task(what, notes="")
+            bars.update(tasks[what], completed=done, total=total, visible=done < total)
+        else:
+            console.print(Text(f"{what}: {done} of {total}"))
+
+    with bars if console.is_terminal else contextlib.nullcontext(), startup.heard_by(starting):
         yield update
 
 

@@ -21,6 +21,8 @@ PAPER_SIZES = {
     "EqR Sudoku": ("eqr", (97, 512, 2, 0, 512, 1536, 0)),
     "EqR maze": ("eqr", (916, 128, 1, 8, 128, 512, 1)),
     "DT": ("dt", (128,)),
+    "EqR's head": ("scoring", (81, 512, 11)),
+    "Any": ("distances", ()),
 }
 
 

@@ -38,6 +38,7 @@ def _given(
     first.add_argument("--preset", default=(given | written).get("preset", "quickstart"))
     preset = first.parse_known_args(flags)[0].preset
     defaults = {**dataclasses.asdict(Settings()), **PRESETS.get(str(preset), {}), "preset": preset}
+    defaults["lean"] = defaults["lean"] is not False
     parsed = tyro.cli(
         _Flags, prog=program, description=_HELP, args=flags, default=_Flags(**defaults)
     )
@@ -46,6 +47,10 @@ def _given(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Flags(Settings):
+    lean: bool = True  # as two flags, and not as one that takes a value
+    """Recompute activations in the backward pass: far less memory, a little more time. With
+    neither flag they are kept if they fit."""
+
     def __post_init__(self) -> None:
         """The settings are checked once the preset, the file and the flags are combined."""
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from imr_fast.core import trees
 from imr_fast.core.state import by_example
 from imr_fast.core.task import Task
 from imr_fast.errors import InputError
@@ -17,6 +18,9 @@ class Answers:
     def __init__(self, task: Task, x: Any, target: Tensor) -> None:
         self.task, self.x, self.target = task, x, target
         self.scored = task.scored(target)
+
+    def select(self, rows: Any) -> "Answers":
+        return Answers(self.task, *trees.select((self.x, self.target), rows))
 
     @functools.cached_property
     def _weights(self) -> Tensor:

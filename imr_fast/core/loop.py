@@ -2,12 +2,17 @@
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from imr_fast.core import trees
 from imr_fast.core.state import State, copy_state, wide
+from imr_fast.core.watch import Watch
+
+# What a kernel scores: the path on a maze's open pixels, or each cell's likeliest class.
+Rule = Literal["pixels", "classes"]
 
 
 class Scores(NamedTuple):
@@ -15,7 +20,7 @@ class Scores(NamedTuple):
 
     flags: Tensor  # int32
     wrong: Tensor  # int32: the cells that differ from the target
-    loss: Tensor  # float64: cross-entropy, summed over the open cells
+    loss: Tensor  # float64: cross-entropy, summed over the cells that count
 
     @classmethod
     def zeros(cls, like: Tensor, *shape: int) -> "Scores":
@@ -29,6 +34,8 @@ class Loop(abc.ABC):
     state: State
     total: Tensor | None = None  # the sum of the observations so far, in at least float32
     last: Tensor | None = None  # the newest of them
+    observes_state = False  # whether that is the first part of the state
+    rule: Rule | None = None  # by which it can `score`
 
     @abc.abstractmethod
     def advance(self, steps: int, *, average: bool = True) -> None:
@@ -39,11 +46,19 @@ class Loop(abc.ABC):
         self.total, self.last = total, last
 
     def score(self, steps: int, target: Tensor, terms: Tensor) -> Scores | None:
-        """Advance and score against a binary target; or do nothing, if no kernel scores.
+        """Advance and score by its `rule`; or do nothing, if it has none.
 
         `terms` is each example's depth less the burn-in. Until it is positive, the sum starts anew.
         """
         return None
+
+    def score_watched(self, steps: int, target: Tensor, terms: Tensor, watch: Watch) -> Scores:
+        """`score`, with a look at every state."""
+        scores = []
+        for step in range(steps):
+            scores.append(self.score(1, target, terms + step))
+            watch.look(self)
+        return trees.join(cast(list[Scores], scores))
 
 
 class PlainLoop(Loop):
@@ -61,10 +76,12 @@ class PlainLoop(Loop):
 
     def advance(self, steps: int, *, average: bool = True) -> None:
         for _ in range(steps):
-            self.state = self._step(self.state, self._depth)
-            self._depth += 1
-            if not average:
-                continue
+            self._take_step(self._depth, average)
+
+    def _take_step(self, depth: Any, average: bool) -> None:
+        self.state = self._step(self.state, depth)
+        self._depth += 1
+        if average:
             self.last = self._observe(self.state)
             if self.total is None:
                 self.total = self.last.new_zeros(self.last.shape, dtype=wide(self.last.dtype))

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from imr_fast.core.devices import upload
+
 T = TypeVar("T")
 
 
@@ -74,4 +76,4 @@ def join(trees: Sequence[T]) -> T:
 
 
 def to(tree: T, device: torch.device) -> T:
-    return map_tensors(lambda tensor: tensor.to(device), tree)
+    return map_tensors(lambda tensor: upload(tensor, device), tree)

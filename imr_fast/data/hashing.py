@@ -15,9 +15,13 @@ def scramble(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> np.uint64(31))
 
 
-def seeds_for(*numbers: Any) -> Tensor:
+def host_seeds(*numbers: Any) -> np.ndarray:
     """An int64 seed for each combination of `numbers`, which are integers or arrays of them."""
     mixed = np.zeros(1, np.uint64)
     for number in numbers:
         mixed = scramble(mixed + np.asarray(number).astype(np.uint64))
-    return torch.from_numpy((mixed >> np.uint64(1)).astype(np.int64))
+    return (mixed >> np.uint64(1)).astype(np.int64)
+
+
+def seeds_for(*numbers: Any) -> Tensor:
+    return torch.from_numpy(host_seeds(*numbers))

@@ -13,10 +13,11 @@ from imr_fast.core.noise import Noise
 from imr_fast.core.reasoner import Role, Trainable
 from imr_fast.core.state import State, by_example, per_example
 from imr_fast.engine import closures
+from imr_fast.engine.capture.loop import GraphedLoop, System
 from imr_fast.engine.output import Output
 from imr_fast.engine.rollout import check_depths, rollout
 from imr_fast.errors import InputError
-from imr_fast.kernels import backends
+from imr_fast.kernels import backends, graphs
 from imr_fast.kernels.noise import normal
 from imr_fast.kernels.sums import adder
 
@@ -33,7 +34,10 @@ class ImR(Trainable):
         start: start(x) -> state serves calls that give no state.
         encode: encode(x) runs once a rollout, with gradient. `start` and `step` get its result.
         halt: halt(state) -> (batch,) is averaged like the head, and gives `halt_logit`.
+        cuda_graph: On a GPU, replay the steps without gradient, and whole training updates.
     """
+
+    cuda_graph = True  # for release 1's pickles
 
     def __init__(
         self,
@@ -47,6 +51,7 @@ class ImR(Trainable):
         lean: bool = True,
         encode: Callable[[Any], Any] | None = None,
         halt: Callable[[State], Tensor] | None = None,
+        cuda_graph: bool = True,
     ) -> None:
         super().__init__()
         if not (callable(step) and callable(head)):
@@ -58,6 +63,7 @@ class ImR(Trainable):
         check_depths(depth, burn_in, None if grad_steps == 4 else grad_steps)
         self.step, self.head, self.start, self.encode, self.halt = step, head, start, encode, halt
         self.depth, self.grad_steps, self.burn_in, self.lean = depth, grad_steps, burn_in, lean
+        self.cuda_graph = cuda_graph
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Release 1's pickles have neither of these two."""
@@ -100,9 +106,10 @@ class _Wrapped(Dynamics):
         self._module, self._x, self._noise = module, x, noise
         self._encode, self._step = module.encode, module.step
         self._head, self._halt = module.head, module.halt
-        self.backend = backend
+        self.backend, self._may_replay = backend, module.cuda_graph
 
     def compile_with(self, wrap: Callable[[Any], Any]) -> None:
+        self._may_replay = False  # the caller's compiler may make graphs of its own
         self._step, self._head = wrap(self._step), wrap(self._head)
         self._encode, self._halt = (f if f is None else wrap(f) for f in (self._encode, self._halt))
 
@@ -126,25 +133,30 @@ class _Wrapped(Dynamics):
         return state
 
     def substep(self, state: State, index: int) -> State:
+        return self._apply(state, (self._x, self._noise), index)
+
+    def _apply(self, state: State, inputs: tuple[Any, Noise], index: Any) -> State:
+        """In a graph, `index` is a tensor."""
+        x, noise = inputs
         if torch.is_grad_enabled():
             # A step may write to its argument, which the caller or recomputation still needs.
             state = trees.map_tensors(Tensor.clone, state)
-        state = self._step(state, self._x)
+        state = self._step(state, x)
         parts = [leaf for leaf in trees.named_leaves(state).values() if leaf is not None]
         if len(parts) != self._parts or not all(isinstance(part, Tensor) for part in parts):
             raise InputError(
                 f"step must return a state like the one it is given, {self._parts} tensor(s); "
                 f"it returned {_kinds(state)}"
             )
-        if not self._noise.scale:
+        if not noise.scale:
             return state
-        streams = iter(range(index * len(parts), (index + 1) * len(parts)))
+        streams = (index * len(parts) + place for place in range(len(parts)))
 
         def noisy(part: Tensor) -> Tensor:
             stream = next(streams)
             if not part.is_floating_point():
                 return part
-            return self._noise.add_to(part, stream, normal=normal)
+            return noise.add_to(part, stream, normal=normal)
 
         return trees.map_tensors(noisy, state)
 
@@ -169,4 +181,16 @@ class _Wrapped(Dynamics):
         return mean[..., :-1].squeeze(1).contiguous(), by_example(mean)[:, -1].contiguous()
 
     def loop(self, state: State) -> Loop:
-        return PlainLoop(self.step, self.observe, state, adder(self.backend))
+        parts, add, scale = trees.tensors(state), adder(self.backend), self._noise.scale
+        is_small = sum(part.numel() for part in parts) <= graphs.MOST_VALUES
+        if not (self._may_replay and is_small and graphs.allowed(parts[0].device)):
+            return PlainLoop(self.step, self.observe, state, add)
+
+        def step(state: State, inputs: tuple[Any, Tensor | None], index: Any) -> State:
+            return self._apply(state, (inputs[0], Noise(scale, seeds=inputs[1])), index)
+
+        inputs = self._x, self._noise.seeds(parts[0]) if scale else None
+        roots = {"step": self._step, "head": self._head, "halt": self._halt}
+        roots["x"] = trees.map_tensors(lambda _: None, self._x)
+        system = System(step, self.observe, inputs, bool(scale), roots, self.modules or ())
+        return GraphedLoop(self._module, system, state, add)

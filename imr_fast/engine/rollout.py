@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from imr_fast.core.devices import can_read
 from imr_fast.core.reasoner import Reasoner
 from imr_fast.core.state import State
 from imr_fast.engine.interop import Compiler, involve_parameters, outside_graph
@@ -96,10 +97,3 @@ def _run(
             stacklevel=3,
         )
     return out
-
-
-def can_read(tensor: Tensor) -> bool:
-    """Whether Python may look at the values: not while a graph is compiled or captured."""
-    if torch.compiler.is_compiling() or tensor.is_meta:
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -2,23 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from imr_fast.core import trees
+from imr_fast.core.devices import upload
 from imr_fast.core.dynamics import Dynamics
 from imr_fast.core.loop import Loop, Scores
 from imr_fast.core.noise import Noise
 from imr_fast.core.reasoner import Reasoner
 from imr_fast.core.state import State, copy_state, per_example
+from imr_fast.core.watch import Watch
 from imr_fast.engine.output import Output, finite_rows
 from imr_fast.engine.readout import Readout
 from imr_fast.engine.unroll import Plan, unroll
-
-Rows = slice | list[int] | np.ndarray
 
 
 @dataclass
@@ -36,7 +36,8 @@ class Trajectory:
     """Inputs, states and running sums, with each row's depth and seed.
 
     The model is bound at first need, and again after the rows have changed. A new binding begins
-    the noise's streams anew, so a noisy trajectory needs `reseed` with it.
+    the noise's streams anew, so a noisy trajectory needs `reseed` with it. Rows where `fresh` is
+    true ignore `state`, and take the model's own start.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Trajectory:
         x: Any,
         *,
         state: State | None = None,
+        fresh: Tensor | None = None,
         seeds: Tensor | None = None,
         generator: torch.Generator | None = None,
         noise: float = 0.0,
@@ -59,7 +61,7 @@ class Trajectory:
         self._steps = 0  # taken by all rows, on top of `_ahead`
         self._ahead: np.ndarray | None = None
         self._ahead_on_device: Tensor | None = None
-        self._fresh: np.ndarray | None = None  # rows that take the model's own starting state
+        self._fresh = fresh
 
     def __len__(self) -> int:
         return len(trees.tensors(self.x)[0])
@@ -94,12 +96,11 @@ class Trajectory:
 
     def _start(self) -> State:
         dynamics, state, fresh = self.dynamics, self._examples.state, self._fresh
-        if state is None or fresh is None or not fresh.any():
+        if state is None or fresh is None:
             return dynamics.start(state)
 
         def pick(own: Tensor, carried: Tensor) -> Tensor:
-            rows = per_example(torch.from_numpy(fresh).to(own.device), own)
-            return torch.where(rows, own.to(carried), carried)
+            return torch.where(per_example(fresh, own), own.to(carried), carried)
 
         return dynamics.start(trees.map_tensors(pick, dynamics.start(None), state))
 
@@ -108,13 +109,15 @@ class Trajectory:
             return self._steps
         if self._ahead_on_device is None:
             device = trees.tensors(self.x)[0].device
-            self._ahead_on_device = torch.from_numpy(self._ahead).to(device)
+            self._ahead_on_device = upload(self._ahead, device)
         return self._ahead_on_device + self._steps
 
     def _terms(self, like: Tensor) -> Tensor:
         """(batch,): each row's depth less the burn-in."""
-        depths = torch.as_tensor(self._depth(), device=like.device)
-        return (depths - self.readout.burn_in).expand(len(like))
+        terms = self._depth() - self.readout.burn_in
+        if isinstance(terms, Tensor):
+            return terms
+        return torch.full((len(like),), terms, device=like.device)
 
     def advance(self, steps: int) -> None:
         """Take updates without gradient, and add them to the sums."""
@@ -128,11 +131,13 @@ class Trajectory:
         loop.advance(steps - early)
         self._steps += steps - early
 
-    def score(self, steps: int, target: Tensor) -> Scores | None:
-        """`advance` with the loop's own scoring. If it has none, nothing happens."""
-        scores = self.loop.score(steps, target, self._terms(target))
-        self._steps += 0 if scores is None else steps
-        return scores
+    def score(self, steps: int, target: Tensor, watch: Watch | None = None) -> Scores:
+        """`advance` with the scoring of a loop that has a rule."""
+        loop, terms = self.loop, self._terms(target)
+        self._steps += steps
+        if watch is None:
+            return cast(Scores, loop.score(steps, target, terms))
+        return loop.score_watched(steps, target, terms, watch)
 
     def mean(self) -> tuple[Tensor, Tensor | None]:
         """The logits and the halting logit of the mean so far."""
@@ -145,7 +150,7 @@ class Trajectory:
         return self.dynamics.readout(self.loop.last.to(self.loop.total.dtype))[0]
 
     def unroll(self, plan: Plan) -> Output:
-        """One inner loop of Algorithm 1, with a mean of its own. The last state is carried on."""
+        """One inner loop of Algorithm 1, with a mean of its own. It uses the trajectory up."""
         dynamics = self.dynamics
         state, total, last = unroll(dynamics, self._start(), plan)
         assert total is not None and last is not None  # burn_in < depth
@@ -153,9 +158,6 @@ class Trajectory:
         last_logits, _ = dynamics.readout(last.to(total.dtype, copy=True))
         finite = finite_rows(mean_logits, state)
         state = copy_state(state) if plan.detach else trees.map_tensors(Tensor.clone, state)
-        carried = trees.map_tensors(Tensor.detach, state)
-        self._examples = _Examples(self.x, self._examples.seeds, carried)
-        self._dynamics, self._fresh, self._steps = None, None, self._steps + plan.depth
         return Output(mean_logits, last_logits, halt_logit, state, dynamics.backend, finite)
 
     def _now(self) -> _Examples:
@@ -163,36 +165,21 @@ class Trajectory:
             return self._examples
         return _Examples(self.x, self._examples.seeds, loop.state, loop.total, loop.last)
 
-    def _freshness(self) -> np.ndarray:
-        return np.zeros(len(self), bool) if self._fresh is None else self._fresh
-
-    def _with(self, examples: _Examples, depths: np.ndarray, fresh: np.ndarray) -> "Trajectory":
+    def _with(self, examples: _Examples, depths: np.ndarray) -> "Trajectory":
         other = Trajectory(
             self.model, None, noise=self.noise, backend=self.backend, readout=self.readout
         )
-        other._examples, other._ahead, other._fresh = examples, depths, fresh
+        other._examples, other._ahead = examples, depths
         return other
 
-    def select(self, rows: Rows) -> "Trajectory":
-        examples = trees.select(self._now(), rows)
-        return self._with(examples, self.depths[rows], self._freshness()[rows])
+    def select(self, rows: np.ndarray) -> "Trajectory":
+        on_device = upload(rows, trees.tensors(self.x)[0].device)
+        return self._with(trees.select(self._now(), on_device), self.depths[rows])
 
     @staticmethod
     def join(parts: Sequence["Trajectory"]) -> "Trajectory":
         examples = trees.join([part._now() for part in parts])
-        depths = np.concatenate([part.depths for part in parts])
-        return parts[0]._with(examples, depths, np.concatenate([p._freshness() for p in parts]))
-
-    def refill(self, rows: np.ndarray, x: Any) -> "Trajectory":
-        """With new inputs in some rows, which begin at depth 0 from the model's own start."""
-        examples, depths, fresh = self._now(), self.depths, self._freshness().copy()
-        depths[rows], fresh[rows] = 0, True
-
-        def put(old: Tensor, new: Tensor) -> Tensor:
-            return old.index_copy(0, torch.from_numpy(rows).to(old.device), new.to(old.device))
-
-        x = trees.map_tensors(put, examples.x, x)
-        return self._with(replace(examples, x=x), depths, fresh)
+        return parts[0]._with(examples, np.concatenate([part.depths for part in parts]))
 
     def reseed(self, seeds: Tensor) -> "Trajectory":
-        return self._with(replace(self._now(), seeds=seeds), self.depths, self._freshness())
+        return self._with(replace(self._now(), seeds=seeds), self.depths)

@@ -44,6 +44,23 @@ def evaluating(model: object) -> Iterator[None]:
             module.training = training
 
 
+def check_values(
+    model: Reasoner, x: Any, target: Tensor | None = None, classes: int | None = None
+) -> None:
+    """Of a batch on the host, so that the device need not be asked."""
+    tokens = getattr(model, "_input_tokens", None) if isinstance(x, Tensor) else None
+    none = torch.zeros((), dtype=torch.int64)
+    largest = none if target is None or classes is None else target.max()
+    least, most, largest = torch.stack([*(x.aminmax() if tokens else [none] * 2), largest]).tolist()
+    if tokens and not 0 <= least <= most < tokens:
+        raise InputError(
+            f"holds the token {least if least < 0 else most}, but the model knows tokens "
+            f"0 to {tokens - 1}"
+        )
+    if classes is not None and largest >= classes:
+        raise InputError(f"holds the target {largest}, and the model has only {classes} classes")
+
+
 def _sample(model: Reasoner, part: Part, backend: str) -> Trajectory:
     if backend == "auto" and cards.card_of(device_of(model)):
         backend = "reference"  # it would check the kernels for a batch of one, for seconds

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from imr_fast.core.answers import Answers
-from imr_fast.core.reasoner import Reasoner
-from imr_fast.core.task import Task
+from imr_fast.core.loop import Rule
+from imr_fast.core.reasoner import Reasoner, Trainable
+from imr_fast.core.task import Task, overrides
 from imr_fast.errors import InputError
 from imr_fast.evaluation.options import Options
 
@@ -34,6 +35,19 @@ class Job:
     @property
     def stability_window(self) -> int:
         return min(self.options.depth, self.options.stability_window or self.task.stability_window)
+
+    @property
+    def rule(self) -> Rule | None:
+        """By which a kernel's scoring would mean the same as `measure`."""
+        task = self.task
+        if self.metrics or not self.has_loss:
+            return None
+        if task._fused:
+            return "pixels"
+        predicts = getattr(task.predict, "__func__", None) in (Task.predict, Trainable.predict)
+        is_own = any(overrides(task, name) for name in ("loss", "scored", "weights", "matches"))
+        is_plain = predicts and task.class_axis == -1 and not (is_own or task._stablemax)
+        return "classes" if is_plain else None
 
     def measure(self, answers: Answers, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The prediction, and (batch, measures): wrong cells, the weighted loss, each metric."""

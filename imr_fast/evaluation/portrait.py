@@ -81,7 +81,6 @@ def _replay(job: Job, part: Part, index: int, depth: int) -> Iterator[Batch]:
     for reached in range(1, depth + 1):
         batch.trajectory.advance(1)
         yield batch
-        batch.tracks[0].depth = reached
         if (job.options.depth - reached) % job.options.window == 0:
             batch.begin_window(job)
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from imr_fast.core.answers import Answers
 from imr_fast.core.flags import NON_FINITE
-from imr_fast.evaluation.describing import WRONG_FLAGS
+from imr_fast.evaluation.describing import WRONG_FLAGS, Example
 from imr_fast.evaluation.groups import Value
 from imr_fast.evaluation.job import LOSS, WRONG
 from imr_fast.evaluation.track import Track
@@ -24,19 +23,20 @@ def keys_of(row: Row) -> list[Key]:
     return [EVERYONE, *((name, value) for name, value in groups.items() if value is not None)]
 
 
-def _sums(track: Track, answers: Answers) -> np.ndarray:
+def _sums(track: Track, example: Example) -> np.ndarray:
     """(curves, 3, depth): for the mean readout, for the last, and what both are shares of.
 
     Once non-finite, an example has every cell wrong, and is left out of the loss and the metrics.
     """
-    measures = track.measures.transpose(1, 2, 0).astype(np.float64)
-    finite, cells = track.flags & NON_FINITE == 0, int(answers.scored.sum())
+    measures = track.measures.transpose(1, 2, 0)
+    finite, cells = track.flags & NON_FINITE == 0, int(example.scored.sum())
     sums = np.ones((1 + len(measures), 3, len(finite)))
     sums[0, :2] = [track.flags & wrong == 0 for wrong in WRONG_FLAGS]
     sums[1:, :2] = measures
-    sums[1 + WRONG, :2], sums[1 + WRONG, 2] = cells - measures[WRONG], cells
-    sums[1 + LOSS, 2] = float(answers.weight)
-    sums[:, :2, ~finite] = sums[1 + LOSS :, 2, ~finite] = 0
+    sums[1 + WRONG, :2], sums[1 + WRONG, 2] = cells - sums[1 + WRONG, :2], cells
+    sums[1 + LOSS, 2] = example.weight
+    if not track.finite:
+        sums[:, :2, ~finite] = sums[1 + LOSS :, 2, ~finite] = 0
     return sums
 
 
@@ -47,8 +47,8 @@ class Results:
     backends: set[str] = field(default_factory=set)
     tf32: bool | None = False  # whether any row was computed in TF32; None where that is not known
 
-    def add(self, row: Row, track: Track, answers: Answers, tf32: bool) -> None:
-        self.merge(Results([row], dict.fromkeys(keys_of(row), _sums(track, answers)), tf32=tf32))
+    def add(self, row: Row, track: Track, example: Example, tf32: bool) -> None:
+        self.merge(Results([row], dict.fromkeys(keys_of(row), _sums(track, example)), tf32=tf32))
 
     def merge(self, other: "Results") -> None:
         self.rows += other.rows

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from imr_fast import distributed, tasks
+from imr_fast import distributed, startup, tasks
 from imr_fast.core.answers import Answers
 from imr_fast.core.reasoner import Reasoner
 from imr_fast.data.dataset import DataSet
@@ -60,7 +60,7 @@ def run_evaluation(
         raise InputError(f"run_evaluation has no option {unknown[0]!r}")
     if not isinstance(model, Reasoner):
         raise InputError(f"a {type(model).__name__} is not a Reasoner; imr_fast.load opens a file")
-    chosen, began = Options(**options), time.monotonic()
+    chosen, began, earlier = Options(**options), time.monotonic(), startup.seconds()
     examples, available = _examples(data, chosen)
     grouping = Groups(groups, available)
     task, assumption = tasks.choose(tasks.named(task), examples, model)
@@ -87,6 +87,7 @@ def run_evaluation(
             assumption=assumption,
             examples_per_process=[len(share.rows) for share in shares],
             seconds=time.monotonic() - began,
+            startup_seconds=startup.seconds() - earlier,
             **identity,
             **summary.environment(model),
             **summary.summarise(results, job),

@@ -1,5 +1,6 @@
 """Keeping a batch full: the place of an example that ends goes to the next."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -10,11 +11,12 @@ from imr_fast.core import trees
 from imr_fast.core.reasoner import Reasoner, device_of
 from imr_fast.data.dataset import Part
 from imr_fast.engine.trajectory import Trajectory
+from imr_fast.evaluation import lag
 from imr_fast.evaluation.batch import Batch
 from imr_fast.evaluation.ending import end_tracks
 from imr_fast.evaluation.job import Job
 from imr_fast.evaluation.track import Track
-from imr_fast.evaluation.window import advance
+from imr_fast.evaluation.window import Window, advance
 from imr_fast.kernels import cards
 
 
@@ -49,38 +51,39 @@ def backend_for(job: Job, part: Part, size: int) -> str:
 
 def run_tracks(
     job: Job, part: Part, tracks: Iterable[Track], size: int, report: Callable[[int], None]
-) -> Iterator[Track]:
-    """Yield each track when it has ended. `report` hears of the updates that are done or saved."""
-    options, pending = job.options, iter(tracks)
+) -> Iterator[list[Track]]:
+    """Yield the tracks as they end. `report` hears of the updates that are done or saved."""
+    options, pending, device = job.options, iter(tracks), device_of(job.model)
+    behind: lag.Lag[Track] = lag.Lag(device)
 
-    def run_window(batch: Batch, steps: int) -> Iterator[Track]:
-        advance(job, batch, steps)
-        report(steps * len(batch))
-        for track in end_tracks(job, batch):
-            report(options.depth - track.depth)
-            yield track
+    def read(window: Window) -> list[Track]:
+        going, ended = end_tracks(job, window)
+        report(going * window.steps + sum(options.depth - track.depth for track in ended))
+        return ended
 
-    def survivors(batch: Batch) -> Batch | None:
-        rows = [row for row, track in enumerate(batch.tracks) if track.ending is None]
-        return batch if len(rows) == len(batch) else batch.select(rows) if rows else None
+    def run_window(batch: Batch, steps: int) -> list[Track]:
+        return behind.put(functools.partial(read, advance(job, batch, steps)))
 
     active: Batch | None = None
     waiting: Batch | None = None
     while True:
+        rows, ready = (batch.going(job) if batch else [] for batch in (active, waiting))
         # Without stopping all tracks are at one depth, and a batch is replaced as a whole.
-        room = size if active is None else size - len(active) if options.stops else 0
-        if room and waiting is None and (new := list(itertools.islice(pending, size))):
+        room = size - len(rows) if options.stops or not rows else 0
+        if room and not ready and (new := list(itertools.islice(pending, size))):
             # The odd updates come first, so that every later window is whole.
-            waiting = Batch.start(job, part, new)
-            yield from run_window(waiting, options.depth % options.window or options.window)
-            waiting = survivors(waiting)
-        elif room and waiting is not None:
-            rows = list(range(len(waiting)))
-            entering = waiting.select(rows[:room]) if rows[room:] else waiting
-            active = entering if active is None else active.join(entering)
-            waiting = waiting.select(rows[room:]) if rows[room:] else None
-        elif active is not None:
-            yield from run_window(active, options.window)
-            active = survivors(active)
+            active, waiting = active if rows else None, Batch.start(job, part, new)
+            yield run_window(waiting, options.depth % options.window or options.window)
+        elif room and waiting and ready and active and rows:
+            count = lag.fitting_size(min(size, len(rows) + len(ready)), size, device)
+            active = active.select(rows).join(waiting.select(ready[:room], count - len(rows)))
+            waiting = waiting.select(ready[room:]) if ready[room:] else None
+        elif ready and not rows:
+            active, waiting = waiting, None
+        elif active and rows:
+            if (count := lag.fitting_size(len(rows), size, device)) < len(active):
+                active = active.select(rows, count)
+            yield run_window(active, options.window)
         else:
+            yield behind.catch_up()
             return

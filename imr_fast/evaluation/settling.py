@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from imr_fast.core import trees
 from imr_fast.core.answers import Answers
-from imr_fast.core.state import by_example, per_example, wide
+from imr_fast.core.devices import upload
+from imr_fast.core.state import by_example, per_example
+from imr_fast.core.watch import Watch, real_parts
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.evaluation.options import Options
 from imr_fast.kernels.distances import largest
@@ -16,24 +17,6 @@ from imr_fast.kernels.distances import largest
 TOLERANCE = 0.05  # of the state's window mean, in the relative L∞ norm
 MARGIN = 4  # each cell's margin, in units of its movement between windows
 HISTORY = 4  # window means that are kept, newest first
-
-
-def _parts(trajectory: Trajectory) -> list[Tensor]:
-    return [part for part in trees.tensors(trajectory.state) if part.is_floating_point()]
-
-
-class WindowMean:
-    """The weighted mean of the observation and of the whole state over one window."""
-
-    def __init__(self) -> None:
-        self.sums: list[Tensor] = []
-
-    def add(self, trajectory: Trajectory, weight: float) -> None:
-        assert trajectory.loop.last is not None
-        terms = [trajectory.loop.last, *_parts(trajectory)]
-        self.sums = self.sums or [torch.zeros_like(t, dtype=wide(t.dtype)) for t in terms]
-        for total, term in zip(self.sums, terms, strict=True):
-            total.add_(term, alpha=weight)
 
 
 @dataclass
@@ -47,22 +30,23 @@ class History:
     @classmethod
     def empty(cls, trajectory: Trajectory) -> "History":
         """Every batch has the same tensors, so that a new one can join an old one."""
-        logits, size = trajectory.last_logits(), sum(p[0].numel() for p in _parts(trajectory))
+        logits, size = (
+            trajectory.last_logits(),
+            sum(p[0].numel() for p in real_parts(trajectory.state)),
+        )
         states, windows = logits.new_zeros(len(logits), size), logits.new_zeros(len(logits))
         return cls([torch.zeros_like(logits)] * HISTORY, [states] * HISTORY, windows)
 
-    def after(self, mean: WindowMean, trajectory: Trajectory) -> "History":
-        observed, *parts = mean.sums
-        logits = trajectory.dynamics.readout(observed)[0]
-        state = torch.cat([by_example(part) for part in parts], 1)
+    def after(self, watch: Watch, trajectory: Trajectory) -> "History":
+        observed = watch.sums[0] if watch.observed is None else watch.observed
+        logits = trajectory.dynamics.readout(observed)[0].clone()
+        state = torch.cat([by_example(part) for part in watch.sums], 1)
         return History([logits, *self.logits[:-1]], [state, *self.states[:-1]], self.windows + 1)
 
 
-def settled(
-    history: History, answers: Answers, reached: np.ndarray, options: Options
-) -> list[bool]:
+def settled(history: History, answers: Answers, reached: np.ndarray, options: Options) -> Tensor:
     logits, states, windows = history.logits, history.states, history.windows
-    depths, prediction = torch.from_numpy(reached).to(windows.device), answers.predict(logits[0])
+    depths, prediction = upload(reached, windows.device), answers.predict(logits[0])
 
     def survives(shift: Tensor) -> Tensor:
         return answers.differences(answers.predict(logits[0] + shift), prediction) == 0
@@ -90,4 +74,4 @@ def settled(
             & (jitters | (ahead * moved[lag] < TOLERANCE))
             & survives(per_example(ahead.to(logits[0]), logits[0]) * shifts[lag])
         )
-    return (calm & harmless).tolist()
+    return calm & harmless

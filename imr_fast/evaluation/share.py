@@ -3,17 +3,21 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
 from imr_fast import distributed
 from imr_fast.core.answers import Answers
 from imr_fast.data.dataset import DataSet, Part
 from imr_fast.evaluation import precision
-from imr_fast.evaluation.describing import describe, traits
+from imr_fast.evaluation.describing import describe, examples_of, traits
 from imr_fast.evaluation.groups import Groups
 from imr_fast.evaluation.job import Job
 from imr_fast.evaluation.progress import Progress
 from imr_fast.evaluation.results import Results
 from imr_fast.evaluation.schedule import evened, run_tracks
 from imr_fast.evaluation.track import Track
+
+Finished = list[list[Track]]  # for each example, its restarts
 
 
 class Share:
@@ -55,45 +59,53 @@ class Share:
         if options.batch is None:
             size = evened(model, size, len(indices) * options.restarts)
         can_rerun, tf32 = precision.can_rerun(model), precision.rounds_to_tf32(model)
-        for restarts in self._finish(self._job, part, indices, size):
-            self._results.backends.update(*(track.backends for track in restarts))
-            if can_rerun and not all(track.finite for track in restarts):
-                # It gets no row until float32 has had it, so a resumed evaluation runs it again.
-                overflowed.append(restarts[0].index)
-                self._total += self._each
-            else:
-                self._keep(part, first, restarts, tf32=tf32, rerun=False)
+        for examples in self._finish(self._job, part, indices, size):
+            kept = []
+            for restarts in examples:
+                self._results.backends.update(*(track.backends for track in restarts))
+                if can_rerun and not all(track.finite for track in restarts):
+                    # No row until float32 has had it, so a resumed evaluation runs it again.
+                    overflowed.append(restarts[0].index)
+                    self._total += self._each
+                else:
+                    kept.append(restarts)
+            self._keep(part, first, kept, tf32=tf32, rerun=False)
         if not overflowed:
             return
         options = dataclasses.replace(options, backend=precision.RERUN_BACKEND)
         with precision.in_float32(model) as wide:
             tf32, size = precision.rounds_to_tf32(wide), max(1, size // 2)  # twice the bytes each
             job = dataclasses.replace(self._job, model=wide, options=options)
-            for restarts in self._finish(job, part, sorted(overflowed), size):
-                self._keep(part, first, restarts, tf32=tf32, rerun=True)
+            for examples in self._finish(job, part, sorted(overflowed), size):
+                self._keep(part, first, examples, tf32=tf32, rerun=True)
 
-    def _finish(self, job: Job, part: Part, indices: list[int], size: int) -> Iterator[list[Track]]:
-        """Yield each example's restarts once all have ended."""
+    def _finish(self, job: Job, part: Part, indices: list[int], size: int) -> Iterator[Finished]:
+        """Yield the examples once all their restarts have ended."""
         options = job.options
         tracks = (Track(index, restart) for index in indices for restart in range(options.restarts))
         ended: dict[int, list[Track]] = {}
-        for track in run_tracks(job, part, tracks, size, self._count):
-            ended.setdefault(track.index, []).append(track)
-            if len(ended[track.index]) == options.restarts:
-                yield sorted(ended.pop(track.index), key=lambda track: track.restart)
+        for some in run_tracks(job, part, tracks, size, self._count):
+            for track in some:
+                ended.setdefault(track.index, []).append(track)
+            whole = [index for index, own in ended.items() if len(own) == options.restarts]
+            yield [sorted(ended.pop(index), key=lambda track: track.restart) for index in whole]
 
     def _count(self, updates: int) -> None:
         self._done += updates
         if self._progress:
             self._progress(self._done, self._total)
 
-    def _keep(self, part: Part, first: int, tracks: list[Track], tf32: bool, rerun: bool) -> None:
-        job, example = self._job, first + tracks[0].index
-        x, target = part.batch([tracks[0].index])
-        answers = Answers(job.task, x, target)
-        groups = traits(answers, part.size, self._groups.of(example, x, target))
-        row = describe(example, answers, tracks, groups, job.stability_window)
-        row.rerun_in_float32 = rerun
-        self._results.add(row, tracks[0], answers, tf32)
+    def _keep(self, part: Part, first: int, finished: Finished, tf32: bool, rerun: bool) -> None:
+        if not finished:
+            return
+        indices = np.array([restarts[0].index for restarts in finished])
+        examples = examples_of(Answers(self._job.task, *part.batch(indices)))
+        for number, example, tracks in zip(
+            (first + indices).tolist(), examples, finished, strict=True
+        ):
+            groups = traits(example, part.size, self._groups.of(number, *example.as_batch))
+            row = describe(number, example, tracks, groups, self._job.stability_window)
+            row.rerun_in_float32 = rerun
+            self._results.add(row, tracks[0], example, tf32)
         if self._store:
             self._store.save_if_due(self._results)

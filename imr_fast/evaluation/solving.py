@@ -1,5 +1,6 @@
 """Answers for inputs that have no label: plain predictions, and puzzles that the rules check."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from imr_fast.core import trees
+from imr_fast.core.devices import unread
 from imr_fast.core.reasoner import Reasoner, device_of
 from imr_fast.core.task import Task
 from imr_fast.data.dataset import DataSet, Part
@@ -16,8 +18,9 @@ from imr_fast.data.hashing import seeds_for
 from imr_fast.engine.output import finite_rows
 from imr_fast.engine.readout import Readout
 from imr_fast.engine.trajectory import Trajectory
-from imr_fast.evaluation import precision
-from imr_fast.evaluation.fitting import try_out, with_prediction
+from imr_fast.errors import naming
+from imr_fast.evaluation import lag, precision
+from imr_fast.evaluation.fitting import check_values, try_out, with_prediction
 from imr_fast.evaluation.schedule import batch_size, evened
 
 FIRST_CHECK = 8
@@ -32,11 +35,11 @@ class Attempt:
     rerun: bool = False  # whether float16 overflowed, so that float32 took over
 
 
-def _attempts(trajectory: Trajectory, task: Task) -> list[Attempt]:
-    logits = trajectory.mean()[0]
-    finite = finite_rows(logits, trajectory.state).tolist()
-    predictions, depths = task.predict(logits, trajectory.x).cpu(), trajectory.depths.tolist()
-    return [Attempt(*facts) for facts in zip(predictions, finite, depths, strict=True)]
+def _attempts(trajectory: Trajectory, task: Task) -> Callable[[], list[Attempt]]:
+    """As they are now. The result reads them, which may be after further updates."""
+    logits, depths = trajectory.mean()[0], trajectory.depths.tolist()
+    finite, predictions = finite_rows(logits, trajectory.state), task.predict(logits, trajectory.x)
+    return lambda: list(map(Attempt, predictions.cpu(), finite.tolist(), depths))
 
 
 def _with_reruns(
@@ -77,7 +80,7 @@ def predict_all(
             x, seeds = trees.to(part.batch(rows)[0], device_of(model)), seeds_for(seed, rows, 0, 0)
             trajectory = Trajectory(model, x, seeds=seeds, backend=backend, readout=readout)
             trajectory.advance(depth)
-            return _attempts(trajectory, task)
+            return _attempts(trajectory, task)()
 
         for first in range(0, len(part), size):
             rows = np.arange(first, min(len(part), first + size))
@@ -93,19 +96,33 @@ def solve_batch(
     """Check the mean readout at growing depths, and let each example go once it is valid."""
 
     def run(model: Reasoner, rows: np.ndarray, backend: str) -> list[Attempt]:
-        x, seeds = inputs[rows].to(device_of(model)), seeds_for(seed).expand(len(rows))
-        trajectory, found = Trajectory(model, x, seeds=seeds, backend=backend), {}
-        left, reached = rows, 0
-        while len(left) and reached < depth:
+        device, found = device_of(model), dict[int, Attempt]()
+        x, seeds = trees.to((inputs[rows], seeds_for(seed).expand(len(rows))), device)
+        trajectory = Trajectory(model, x, seeds=seeds, backend=backend)
+
+        def goes_on(row: int) -> bool:
+            return row not in found or (found[row].finite and not found[row].valid)
+
+        def judge(held: np.ndarray, attempts: Callable[[], list[Attempt]]) -> list[None]:
+            for row, attempt in zip(held.tolist(), attempts(), strict=True):
+                if goes_on(row):
+                    valid = attempt.finite and task.is_valid(inputs[row], attempt.prediction)
+                    attempt.valid, found[row] = bool(valid), attempt
+            return []
+
+        with naming("a puzzle"):
+            check_values(model, inputs[rows])
+        behind, held, reached = lag.Lag[None](device), rows, 0
+        while reached < depth and (going := np.array([goes_on(row) for row in held])).any():
+            if (count := lag.fitting_size(going.sum(), len(rows), device)) < len(held):
+                kept = np.argsort(~going, kind="stable")[:count]
+                held, trajectory = held[kept], trajectory.select(kept)
             steps = min(depth - reached, max(FIRST_CHECK, reached // 4))
-            trajectory.advance(steps)
-            reached, latest = reached + steps, _attempts(trajectory, task)
-            for row, attempt in zip(left, latest, strict=True):
-                valid = attempt.finite and task.is_valid(inputs[row], attempt.prediction)
-                attempt.valid, found[row] = bool(valid), attempt
-            going = np.flatnonzero([attempt.finite and not attempt.valid for attempt in latest])
-            if len(going) < len(left):
-                left, trajectory = left[going], trajectory.select(going)
+            with unread():
+                trajectory.advance(steps)
+            reached += steps
+            behind.put(functools.partial(judge, held, _attempts(trajectory, task)))
+        behind.catch_up()
         return [found[row] for row in rows]
 
     return _with_reruns(model, run, np.arange(len(inputs)), "auto")

@@ -1,6 +1,7 @@
 """From result rows to the figures of report.json."""
 
 import collections
+import functools
 import hashlib
 import importlib.metadata
 import platform
@@ -58,14 +59,19 @@ def identity(job: Job, data: DataSet, task: str, groups: list[str]) -> dict[str,
     }
 
 
-def environment(model: object) -> dict[str, Any]:
+@functools.cache
+def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in ("imr_fast", "torch", "triton", "numpy"):
         found = importlib.metadata.distributions(name=package)
         versions[package] = next((distribution.version for distribution in found), "not installed")
+    return versions
+
+
+def environment(model: object) -> dict[str, Any]:
     device = device_of(model)
     card = cards.card_of(device)
-    return {"device": card.name if card else device.type, "versions": versions}
+    return {"device": card.name if card else device.type, "versions": dict(_versions())}
 
 
 def _share(values: Iterable[object]) -> float | None:

@@ -14,54 +14,62 @@ CONVERGENCE_WINDOW = 9  # upstream's last three outer steps, of three updates ea
 
 @dataclass(frozen=True)
 class Ending:
-    """Its tensors are a batch of one, on the CPU."""
+    """Its tensors are a batch of one, on the CPU. A non-finite trajectory may have none."""
 
     stopped_by: str | None
-    mean_logits: Tensor
+    mean_logits: Tensor | None
     predictions: dict[str, Tensor]  # by readout
+
+
+def _nothing() -> np.ndarray:
+    return np.zeros(0)
 
 
 @dataclass
 class Track:
+    """Until `close`, it only notes its row in each window's figures."""
+
     index: int  # of the example, in its part of the data
     restart: int
-    depth: int = 0  # updates really computed
-    flags: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))  # one for each depth
-    residuals: np.ndarray = field(default_factory=lambda: np.zeros(0))  # the newest, eq. 23
-    logit_changes: np.ndarray = field(default_factory=lambda: np.zeros(0))  # the newest
+    depth: int = 0  # updates that were computed for it
+    flags: np.ndarray = field(default_factory=_nothing)  # one for each depth
+    measures: np.ndarray = field(default_factory=_nothing)  # (depths, measures, readouts)
+    residuals: np.ndarray = field(default_factory=_nothing)  # the newest, eq. 23
+    logit_changes: np.ndarray = field(default_factory=_nothing)  # the newest
     period: int | None = None
     backends: set[str] = field(default_factory=set)  # the choice may change with the batch's size
     ending: Ending | None = None
-    _measures: list[np.ndarray] = field(default_factory=list)
+    _windows: list[tuple[dict[str, np.ndarray], int]] = field(default_factory=list)
 
-    @property
-    def measures(self) -> np.ndarray:
-        """(depths, measures, readouts)."""
-        if len(self._measures) > 1:
-            self._measures = [np.concatenate(self._measures)]
-        return self._measures[0]
+    @classmethod
+    def filler(cls) -> "Track":
+        return cls(0, 0, ending=Ending(None, None, {}))
 
     @property
     def finite(self) -> bool:
         return not (self.flags[-1] & NON_FINITE)
 
-    def extend(self, flags: np.ndarray, measures: np.ndarray) -> None:
-        """Add depths, whether they were computed or not."""
-        self.flags = np.append(self.flags, flags.astype(np.uint8))
-        self._measures.append(measures.copy())
+    def record(self, figures: dict[str, np.ndarray], row: int, steps: int, backend: str) -> None:
+        self._windows.append((figures, row))
+        self.depth += steps
+        self.backends.add(backend)
 
-    def record(
-        self,
-        flags: np.ndarray,
-        measures: np.ndarray,
-        residuals: np.ndarray,
-        logit_changes: np.ndarray,
-    ) -> None:
-        # Once non-finite, always so: a ReLU or a tanh can hide an overflow again.
-        self.extend(flags | np.maximum.accumulate(flags & NON_FINITE), measures)
-        self.depth += len(flags)
-        self.residuals = np.append(self.residuals, residuals)[-RESIDUAL_WINDOW:]
-        self.logit_changes = np.append(self.logit_changes, logit_changes)[-CONVERGENCE_WINDOW:]
+    def close(self, returns_within: float) -> None:
+        def pieces(name: str) -> list[np.ndarray]:
+            return [figures[name][row] for figures, row in self._windows if name in figures]
+
+        self.flags, self.measures = map(np.concatenate, (pieces("flags"), pieces("measures")))
+        if distances := pieces("distances")[-RESIDUAL_WINDOW:]:
+            self.residuals = np.concatenate(distances)[-RESIDUAL_WINDOW:, 0]
+            self.period = find_period(distances[-1][:, 1], returns_within)
+        if changes := pieces("changes")[-CONVERGENCE_WINDOW:]:
+            self.logit_changes = np.concatenate(changes)[-CONVERGENCE_WINDOW:]
+        self._windows = []
+
+    def extend(self, flags: np.ndarray, measures: np.ndarray) -> None:
+        """Add depths that were not computed."""
+        self.flags = np.append(self.flags, flags.astype(np.uint8))
+        self.measures = np.concatenate([self.measures, measures])
 
 
 def find_period(distances: np.ndarray, tolerance: float) -> int | None:

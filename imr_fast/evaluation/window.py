@@ -1,97 +1,128 @@
-"""Advancing a batch by one window, and measuring its dynamics on the way."""
+"""Advancing a batch by one window. All of it is queued on the device, and nothing is read."""
 
-import math
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from imr_fast.core import trees
+from imr_fast.core.answers import Answers
+from imr_fast.core.devices import unread
 from imr_fast.core.flags import NON_FINITE
 from imr_fast.core.state import by_example, per_example
 from imr_fast.engine.output import finite_rows
-from imr_fast.engine.trajectory import Trajectory
 from imr_fast.evaluation.batch import Batch, MostConfident
 from imr_fast.evaluation.job import Job
-from imr_fast.evaluation.scoring import Scorer
-from imr_fast.evaluation.settling import History, WindowMean
-from imr_fast.evaluation.track import RESIDUAL_WINDOW, find_period
-from imr_fast.kernels.distances import relative_distances
+from imr_fast.evaluation.scoring import Scored
+from imr_fast.evaluation.settling import History, settled
+from imr_fast.evaluation.track import CONVERGENCE_WINDOW, RESIDUAL_WINDOW, Track
 
 
-def advance(job: Job, batch: Batch, steps: int) -> None:
+class Block(NamedTuple):
+    """Figures by name, which reach the host in one copy. Their second axis is the batch's."""
+
+    values: Tensor
+    shapes: dict[str, torch.Size]
+
+    @classmethod
+    def of(cls, figures: dict[str, Tensor]) -> "Block":
+        values = torch.cat([each.flatten() for each in figures.values()])
+        return cls(values, {name: each.shape for name, each in figures.items()})
+
+    def read(self) -> dict[str, np.ndarray]:
+        """With the batch's axis first."""
+        ends = np.cumsum([shape.numel() for shape in self.shapes.values()])
+        pieces = np.split(self.values.cpu().numpy(), ends)
+        named = zip(self.shapes.items(), pieces, strict=False)
+        return {name: piece.reshape(shape).swapaxes(0, 1) for (name, shape), piece in named}
+
+
+@dataclass(frozen=True)
+class Window:
+    """What a window leaves for the host. No later window writes to its tensors."""
+
+    tracks: list[Track]
+    steps: int
+    backend: str
+    returns_within: float  # the distance that counts as a return, for the period
+    block: Block
+    answers: Answers
+    logits: dict[str, Tensor]  # by readout, if a finite track can end here
+    limit: Tensor | None  # the logits of the window's own mean
+
+
+def advance(job: Job, batch: Batch, steps: int) -> Window:
     options = job.options
     batch.begin_window(job)
-    trajectory = batch.trajectory
-    scorer = Scorer(job, trajectory, batch.answers(job))
+    with unread():
+        scorer, trajectory = batch.scorer(job), batch.trajectory
+        loop = trajectory.loop
     # Only the end of a trajectory is watched step by step, unless it may end anywhere.
-    unwatched = options.depth - max(RESIDUAL_WINDOW, options.window) - batch.tracks[0].depth
-    unwatched = 0 if options.stops or options.max_confidence else min(steps, max(0, unwatched))
-    scores = [scorer.run(unwatched)] if unwatched else []
-    watch = _Watch(job, batch, steps - unwatched)
-    for step in range(1, steps - unwatched + 1):
-        scores.append(scorer.run(1))
-        watch.look(step)
-    watch.finish()
+    left = options.depth - int(trajectory.depths.max())
+    watched = max(0, steps - max(0, left - max(RESIDUAL_WINDOW, options.window)))
+    watched = steps if options.stops or options.max_confidence else watched
 
-    flags, measures = (torch.cat(parts) for parts in zip(*scores, strict=True))
-    flags[-1] |= NON_FINITE * ~finite_rows(trajectory.mean()[0], trajectory.state)
-    found = flags, measures.float(), torch.cat(watch.distances), torch.cat(watch.changes)
-    by_track = zip(
-        batch.tracks, *(each.cpu().numpy().swapaxes(0, 1) for each in found), strict=True
-    )
-    tolerance = max(1e-4, 4 * torch.finfo(_watched(trajectory).dtype).eps)
-    for track, bits, values, distances, changes in by_track:
-        track.record(bits, values, distances[:, 0], changes)
-        track.period = find_period(distances[:, 1], tolerance)
-        track.backends.add(trajectory.dynamics.backend)
+    figures: dict[str, Tensor] = {}
+    scores, tolerance = scorer.run(steps - watched), 0.0
+    if watched:
+        close = min(watched, CONVERGENCE_WINDOW) if options.restarts > 1 else 0
+        close = watched if options.max_confidence else close
+        scorer.watch.begin(loop.state)
+        scores += scorer.run(watched - close, scorer.watch)
+        if close:
+            logits_watch = _LogitsWatch(job, batch)
+            scores += scorer.run(close, scorer.watch, logits_watch.look)
+            figures |= logits_watch.figures()
+        figures["distances"] = scorer.watch.distances(watched)
+        tolerance = max(1e-4, 4 * torch.finfo(scorer.watch.before.dtype).eps)
+    scored: Scored = trees.join(scores)
+    figures |= scored._asdict()
+
+    logits, can_end = {}, options.stops or options.max_confidence or left == steps
+    # A fused loop flags its own overflows, so it needs no look at the state before the end.
+    if can_end or not scorer.is_fused:
+        mean, halt = trajectory.mean()
+        scored.flags[-1] |= NON_FINITE * ~finite_rows(mean, loop.state)
+        logits = {"mean": mean, "last": trajectory.last_logits().clone()}
+        if options.halt and halt is not None:
+            figures["halted"] = (halt > 0)[None]
+    if batch.most_confident is not None:
+        logits["max_confidence"] = batch.most_confident.logits
+    if options.early_stop:
+        batch.history = batch.history or History.empty(trajectory)
+        if steps == options.window:
+            batch.history = batch.history.after(scorer.watch, trajectory)
+        figures["settled"] = settled(batch.history, scorer.answers, trajectory.depths, options)[
+            None
+        ]
+    limit = None if batch.history is None else batch.history.logits[0]
+    backend, block = trajectory.dynamics.backend, Block.of(figures)
+    return Window(batch.tracks, steps, backend, tolerance, block, scorer.answers, logits, limit)
 
 
-def _watched(trajectory: Trajectory) -> Tensor:
-    watched = trajectory.dynamics.watched(trajectory.loop.state)
-    return watched.reshape(len(trajectory), -1).contiguous()
+class _LogitsWatch:
+    """What restarts and the max-confidence readout need of the last state's logits."""
 
-
-class _Watch:
-    """What is measured after each of the last `steps` updates of a window."""
-
-    def __init__(self, job: Job, batch: Batch, steps: int) -> None:
-        options, trajectory = job.options, batch.trajectory
-        self._job, self._batch, self._trajectory, self._steps = job, batch, trajectory, steps
-        self.distances = [torch.zeros(0, len(batch), 2, device=batch.target.device)]
-        self.changes = [torch.zeros(0, len(batch), device=batch.target.device)]
-        if steps:
-            self._anchor, self._before = (_watched(trajectory).clone() for _ in range(2))
-        self._mean = WindowMean() if options.early_stop and steps == options.window else None
-        has_logits = options.restarts > 1 and trajectory.loop.total is not None
+    def __init__(self, job: Job, batch: Batch) -> None:
+        self._job, self._batch, trajectory = job, batch, batch.trajectory
+        self._changes: list[Tensor] = []
+        has_logits = trajectory.loop.total is not None
         self._logits: Tensor | float = trajectory.last_logits().clone() if has_logits else 0.0
 
-    def look(self, step: int) -> None:
-        job, trajectory = self._job, self._trajectory
-        pair = self._before, self._anchor
-        distances = relative_distances(_watched(trajectory), *pair, trajectory.dynamics.backend)
-        self.distances.append(distances[None])
-        if self._mean is not None:
-            # Weights that fade in and out average an oscillation far better than equal ones.
-            share = 2 * math.sin(math.pi * step / (self._steps + 1)) ** 2 / (self._steps + 1)
-            self._mean.add(trajectory, share)
+    def figures(self) -> dict[str, Tensor]:
+        return {"changes": torch.stack(self._changes)} if self._changes else {}
+
+    def look(self) -> None:
+        job, logits = self._job, self._batch.trajectory.last_logits().clone()
         if job.options.restarts > 1:
-            logits = trajectory.last_logits().clone()
             change, self._logits = logits - self._logits, logits
             change = change.norm(dim=job.task.class_axis) if change.dim() > 1 else change.abs()
-            self.changes.append(by_example(change).mean(1)[None])
+            self._changes.append(by_example(change).mean(1))
         if job.options.max_confidence:
-            self._keep_most_confident(job.model.confidence)  # type: ignore[attr-defined]
-
-    def _keep_most_confident(self, confidence_of: Callable[..., Tensor]) -> None:
-        logits = self._trajectory.last_logits()
-        confidence = confidence_of(logits, self._trajectory.x)
-        best = self._batch.most_confident or MostConfident(confidence, logits)
-        logits = torch.where(per_example(confidence > best.confidence, logits), logits, best.logits)
-        self._batch.most_confident = MostConfident(confidence.maximum(best.confidence), logits)
-
-    def finish(self) -> None:
-        batch = self._batch
-        if self._job.options.early_stop:
-            batch.history = batch.history or History.empty(self._trajectory)
-            if self._mean is not None:
-                batch.history = batch.history.after(self._mean, self._trajectory)
+            confidence = job.model.confidence(logits, self._batch.trajectory.x)  # type: ignore[attr-defined]
+            best = self._batch.most_confident or MostConfident(confidence, logits)
+            is_better = per_example(confidence > best.confidence, logits)
+            logits = torch.where(is_better, logits, best.logits)
+            self._batch.most_confident = MostConfident(confidence.maximum(best.confidence), logits)

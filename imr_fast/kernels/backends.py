@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from imr_fast.errors import BackendError, InputError
-from imr_fast.kernels import cards, dt, eqr, native
+from imr_fast.kernels import cards, distances, dt, eqr, native, scoring
 from imr_fast.kernels import plan as plans
 from imr_fast.kernels.check import first_use
 from imr_fast.kernels.variants import Case, Choice, Operation, Size, size_of
@@ -61,12 +61,16 @@ _REQUIREMENTS: dict[str, dict[str, Callable[[torch.device, torch.dtype], None]]]
     "eqr": {"native": _require_cpu, "triton": _require_triton},
     "dt": {"native": _require_cpu_or_cuda, "triton": _require_triton, "cudnn": _require_cudnn},
     "module": {"triton": _require_triton},
+    "scoring": {"triton": _require_triton},
+    "distances": {"native": _require_cpu, "triton": _require_triton},
 }
 # What "auto" takes on a CPU, with no check: those kernels are the ones that the tests run.
 ON_CPU = {"eqr": ["native"], "dt": ["native"]}
 FAMILIES: dict[str, tuple[Callable[..., Any], Callable[[Any, bool], list[Operation]]]] = {
     "eqr": (Sizes, eqr.operations),
     "dt": (dt.trial.Sizes, dt.operations),
+    "scoring": (scoring.Sizes, scoring.operations),
+    "distances": (distances.Sizes, distances.operations),
 }
 
 
@@ -91,6 +95,16 @@ def choose(family: str, backend: str, x: Tensor, sizes: tuple[int, ...] = ()) ->
     sizes = tuple([operator.index(size) for size in sizes])
     flags = (torch.is_grad_enabled(), torch.compiler.is_compiling())
     return _choose(backend, family, sizes, size, x.dtype, x.device, *flags)
+
+
+def choose_one(family: str, beside: str, like: Tensor, sizes: tuple[int, ...] = ()) -> Choice:
+    """For a family of one operation, which measures a loop that runs on the backend `beside`."""
+    backend = "auto" if cards.card_of(like.device) else beside
+    if beside == "reference" or (backend != "auto" and backend not in _REQUIREMENTS[family]):
+        backend = "reference"
+    plan = _choose(backend, family, sizes, "many", like.dtype, like.device, False, False)
+    record, operations = FAMILIES[family]
+    return plans.choice(plan, operations(record(*sizes), False)[0])
 
 
 def _choose(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from imr_fast.core.watch import Watch
 from imr_fast.errors import BackendError
 
 # A native call returns to Python after about this much arithmetic, so that Ctrl-C is seen.
@@ -69,6 +70,14 @@ def _cuda_failure(build: Any, index: int) -> str | None:
     except RuntimeError as error:
         return f"the CUDA kernels, which need sm_80 or newer, do not load: {error}"
     return None
+
+
+def watching(watch: Watch | None, first: int = 0) -> tuple[Any, ...]:
+    """Watch of csrc/cpu/api.h, for a call that begins `first` steps after the watch's row."""
+    if watch is None:
+        return *[None] * 7, 0
+    means = [*watch.sums, watch.observed, None][:2]
+    return watch.before, watch.anchor, watch.norms, watch.row, watch.shares, *means, first
 
 
 def split_steps(steps: int, flops_per_step: float) -> list[range]:

@@ -32,6 +32,7 @@ class Model(Trainable):
     _gpu_dtype = torch.bfloat16  # with the mantissa that upstream evaluates it in
     _task: str | None = None  # the one that `predict` implies, where the data does not tell
     _finetune_preset: str
+    _input_tokens: int | None = None  # for the host to check, so that `bind` need not
     _starts_at_random = False
     _half: torch.dtype | None = None
 

@@ -25,5 +25,15 @@ class RuledTask(Task, abc.ABC):
         answer = target.where(target >= 0, x.to(target)) if x.shape == target.shape else target
         return self.has_shape(x, target) and bool(self.is_valid(x, answer))
 
+    def augment_all(
+        self, x: Tensor, target: Tensor, rngs: list[np.random.Generator]
+    ) -> tuple[Tensor, Tensor]:
+        """`augment` for a batch, fast enough to keep up with a GPU."""
+        return x, target
+
+    def augment(self, x: Tensor, target: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        x, target = self.augment_all(x[None], target[None], [rng])
+        return x[0], target[0]
+
     def signatures(self, inputs: np.ndarray) -> np.ndarray:
         return plain_signatures(inputs)

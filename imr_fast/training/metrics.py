@@ -29,21 +29,22 @@ class Meter:
         self._settings = settings
         self._sums: dict[str, float] = collections.defaultdict(float)
 
-    def add(self, figures: dict[str, float], seconds: float) -> None:
-        for name, value in {**figures, "seconds": seconds, "updates": 1}.items():
+    def add(self, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
             self._sums[name] += value
 
     def read(self, step: int) -> dict[str, Any]:
         sums, self._sums = self._sums, collections.defaultdict(float)
         examples = sums["updates"] * self._settings.batch
+        rate = sums["timed_updates"] * self._settings.batch / sums["seconds"]
         return {
             "task_loss": sums["task_loss"] / sums["updates"],
             "halt_loss": sums["halt_loss"] / sums["updates"],
             "accuracy": sums["solved"] / examples,
             "outer_steps": sums["outer_steps"] / sums["ended"] if sums["ended"] else None,
             "lr": self._settings.lr * rate_factor(self._settings, step),
-            "examples_per_second": examples / sums["seconds"],
-        }
+            "examples_per_second": rate or None,
+        } | ({"startup_seconds": sums["startup_seconds"]} if sums["startup_seconds"] else {})
 
 
 class Log:

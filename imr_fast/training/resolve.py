@@ -25,7 +25,7 @@ _FREE = {
     *_FOR_ONE_START,
     *("steps", "device", "backend", "lean", "micro_batch", "checkpoint_every", "log_every"),
     *("validate_every", "evaluate", "test_data", "test_examples", "test_depth"),
-    *("stability_window", "tensorboard", "wandb"),
+    *("cuda_graph", "stability_window", "tensorboard", "wandb"),
     *("data", "validation_data", "init"),  # they may have moved; the data's digest is checked
     *("model", "task"),  # the checkpoint itself says which they must be
 }

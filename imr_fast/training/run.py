@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 import os
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,7 +97,12 @@ def _run(written: Mapping[str, Any], called: dict[str, Any], listen: Listener) -
     distributed.on_first(lambda: folders.check_free(settings))
     test = test_source(settings, supplied.data)
     setup = set_up(settings, supplied, device, stored)
-    trainer = Trainer(settings, setup, stored)
+    done = stored[1]["run"]["step"] if stored else 0
+
+    def say(note: str) -> None:
+        listen("training", done, settings.steps, {"note": note})
+
+    trainer = Trainer(settings, setup, stored, say)
     if settings.steps < trainer.step:
         raise InputError(
             f"{settings.out}: is at update {trainer.step}, past {settings.steps} steps"
@@ -113,9 +117,10 @@ def _run(written: Mapping[str, Any], called: dict[str, Any], listen: Listener) -
         f"{backend_of(trainer.settings.backend)} backend, {dtype or 'its own precision'}, "
         f"noise {settings.noise}"
     )
-    listen("training", trainer.step, settings.steps, {"note": f"{folder}: {facts}"})
+    say(f"{folder}: {facts}")
     try:
         _train(trainer, folder, listen)
+        trainer.stepper.graphs.clear()  # the evaluation can use their memory
         sections, header = distributed.on_first(lambda: own.read(folder / folders.BEST))
         own.restore_into(model, sections, ema=True).eval().zero_grad()
         report = _evaluate(setup, test, settings, folder, listen) if settings.evaluate else None
@@ -153,22 +158,28 @@ def _train(trainer: Trainer, folder: Path, listen: Listener) -> None:
             if trainer.step >= settings.steps:
                 with stop.at_once():  # a signal during the last save still counts
                     return
-            began = time.perf_counter()
             try:
-                sums = trainer.update(stop.requested)
+                sums = trainer.advance(_until_due(trainer), lambda: stop.requested)
             except DivergedError as error:
                 kept = (
                     f"{last} is the last good checkpoint" if last.exists() else "nothing was saved"
                 )
                 raise DivergedError(f"{error}; {kept}") from error
-            meter.add(sums, time.perf_counter() - began)
-            stopping = bool(sums["stop"]) or (stop.requested and distributed.world_size() == 1)
+            meter.add(sums)
+            stopping = bool(sums["stop"])
             if stopping or trainer.step % settings.log_every == 0 or trainer.step == settings.steps:
                 record(meter.read(trainer.step))
             if stopping or trainer.step % settings.checkpoint_every == 0:
                 trainer.save(last, resumable=True)
             if stopping:
                 raise stop.interruption()
+
+
+def _until_due(trainer: Trainer) -> int:
+    """The updates up to the next log line, checkpoint or validation."""
+    settings, step = trainer.settings, trainer.step
+    periods = settings.log_every, settings.checkpoint_every, settings.validate_every
+    return min(settings.steps - step, *(period - step % period for period in periods))
 
 
 def _validation_is_due(trainer: Trainer) -> bool:

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from imr_fast import randomness
 from imr_fast.core import trees
+from imr_fast.core.reasoner import Reasoner
 from imr_fast.core.task import overrides
-from imr_fast.data.hashing import seeds_for
-from imr_fast.errors import InputError
-from imr_fast.evaluation.fitting import Fit
+from imr_fast.data.hashing import host_seeds
+from imr_fast.errors import InputError, naming
+from imr_fast.evaluation.fitting import Fit, check_values
+from imr_fast.tasks.builtin import RuledTask
 from imr_fast.training.settings import Settings
 
 
@@ -27,9 +29,10 @@ class Stream(enum.IntEnum):
 class Sampler:
     """Epoch after epoch, one random member of each group in random order."""
 
-    def __init__(self, fit: Fit, settings: Settings) -> None:
+    def __init__(self, model: Reasoner, fit: Fit, settings: Settings) -> None:
         self._fit, self._part, self._seed = fit, fit.data.parts[0], settings.seed
-        self._bounds = self._part.bounds
+        self._model, self._bounds = model, self._part.bounds
+        self._shapes: list[Any] = []
         self._augments = settings.augment and overrides(fit.task, "augment")
         self._order = functools.lru_cache(maxsize=16)(self._shuffled)
 
@@ -47,28 +50,28 @@ class Sampler:
             rows.append(rng.integers(self._bounds[group], self._bounds[group + 1]))
         is_dataset = self._part.labels is None
         batch = None if is_dataset else self._part.batch(np.array(rows))
-        if batch is None or self._augments:
-            examples, seeds = [], seeds_for(self._seed, Stream.EXAMPLE, numbers).tolist()
+        if batch is not None and self._augments and isinstance(self._fit.task, RuledTask):
+            batch = self._fit.task.augment_all(*batch, rngs)
+        elif batch is None or self._augments:
+            examples, seeds = [], host_seeds(self._seed, Stream.EXAMPLE, numbers).tolist()
             with randomness.seeded(0):
                 for place, (row, rng, seed) in enumerate(zip(rows, rngs, seeds, strict=True)):
                     randomness.reseed(seed)  # a Dataset or a user's task may use the global streams
                     one = trees.select(batch or self._part.batch([row]), place if batch else 0)
                     one = self._fit.task.augment(*one, rng) if self._augments else one
                     examples.append(trees.select(one, None))
-            batch = self._joined(examples)
-        x, target = batch
-        if (classes := self._fit.classes) is not None and (largest := int(target.max())) >= classes:
-            raise InputError(
-                f"{self._fit.data.name}: holds the target {largest}, and the model has only "
-                f"{classes} classes"
-            )
-        return x, target
+            self._check_shapes(examples)
+            batch = trees.join(examples)
+        with naming(self._fit.data.name):
+            check_values(self._model, batch[0], batch[1], self._fit.classes)
+        return batch
 
-    def _joined(self, examples: list[tuple[Any, Tensor]]) -> tuple[Any, Tensor]:
-        try:
-            return trees.join(examples)
-        except RuntimeError as error:
-            raise InputError(
-                f"{self._fit.data.name}: its examples differ in shape; pad them, with negative "
-                f"targets for the padding ({error})"
-            ) from error
+    def _check_shapes(self, examples: list[tuple[Any, Tensor]]) -> None:
+        for example in examples:
+            shapes = [tuple(part.shape[1:]) for part in trees.tensors(example)]
+            self._shapes = self._shapes or shapes
+            if shapes != self._shapes:
+                raise InputError(
+                    f"{self._fit.data.name}: its examples differ in shape; pad them, with negative "
+                    f"targets for the padding ({self._shapes} and {shapes})"
+                )

@@ -33,8 +33,10 @@ class Settings:
     own model as it is."""
     backend: str = "auto"
     """auto, reference, native or triton."""
-    lean: bool = True
-    """Recompute activations in the backward pass: far less memory, a little more time."""
+    lean: bool | None = None
+    """Recompute activations in the backward pass. None keeps them if they fit."""
+    cuda_graph: bool = True
+    """On a GPU, replay each update as a CUDA graph."""
 
     data: str = "sudoku-extreme"
     """The SOURCE to train on: a path or a name."""
@@ -103,7 +105,8 @@ class Settings:
     batch: int = 768
     """Examples in one update, over all processes."""
     micro_batch: int | None = None
-    """Examples in one forward pass; smaller ones give the same gradient in less memory."""
+    """Examples in one forward pass; smaller ones give the same gradient in less memory. By
+    default, as many as fit."""
     optimizer: Literal["adam-atan2", "adamw", "adam"] = "adam-atan2"
     """adam couples its weight decay to the gradient, as an L2 term."""
     lr: float = 1e-4

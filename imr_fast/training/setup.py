@@ -7,15 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from imr_fast import distributed, names, randomness, tasks
 from imr_fast.checkpoints import own
 from imr_fast.checkpoints.loading import load
 from imr_fast.core import trees
 from imr_fast.core.reasoner import Trainable
+from imr_fast.core.state import State
 from imr_fast.core.task import Task
 from imr_fast.data.dataset import SAMPLE, DataSet
 from imr_fast.data.hashing import seeds_for
+from imr_fast.engine.output import Output
 from imr_fast.engine.replay import graph_nodes
 from imr_fast.engine.rollout import rollout
 from imr_fast.errors import InputError, naming
@@ -39,6 +42,7 @@ class Setup:
     assumption: str
     train: Fit  # its task has the run's loss
     validation: DataSet
+    start_only: set[Tensor]  # weights that an update reaches only through a new example's start
 
 
 def dtype_of(settings: Settings, model: Trainable, device: torch.device) -> torch.dtype | None:
@@ -102,29 +106,51 @@ def _task(
     return asked or tasks.TASKS[earlier](), f"task {earlier}, as before"
 
 
-def _check_trainable(model: Trainable, fitted: Fit, precision: AbstractContextManager[Any]) -> None:
+def try_rollout(
+    model: Trainable,
+    fitted: Fit,
+    precision: AbstractContextManager[Any],
+    batch: int,
+    depth: int = 1,
+    grad_steps: int = 1,
+    state: State | None = None,
+) -> Output:
+    """With plain autograd, on copies of one example. It changes nothing."""
+    device = trees.tensors(fitted.samples[0].x)[0].device
+    options: dict[str, Any] = {"backend": "reference", "lean": False, "state": state}
+    with evaluating(model), randomness.seeded(0, device), torch.enable_grad(), precision:
+        x, seeds = (
+            trees.to(fitted.data.parts[0].batch([0] * batch)[0], device),
+            seeds_for(range(batch)),
+        )
+        return rollout(model, x, depth=depth, grad_steps=grad_steps, seeds=seeds, **options)
+
+
+def _weights_behind(out: Output) -> set[Tensor]:
+    outputs = trees.tensors((out.mean_logits, out.halt_logit))
+    return {node.variable for z in outputs for node in graph_nodes(z) if hasattr(node, "variable")}
+
+
+def _check_trainable(
+    model: Trainable, fitted: Fit, precision: AbstractContextManager[Any]
+) -> Output:
     """What only training needs: a loss, states that slots can carry, and no stray weights."""
-    data, device = fitted.data, trees.tensors(fitted.samples[0].x)[0].device
+    data = fitted.data
     if not fitted.has_loss:
         raise InputError(
             f"{data.name}: the model's logits have no axis of classes; pass a Task with a loss"
         )
-    with evaluating(model), randomness.seeded(0, device), torch.enable_grad(), precision:
-        x, seeds = trees.to(data.parts[0].batch([0] * 3)[0], device), seeds_for(range(3))
-        out = rollout(model, x, depth=1, grad_steps=1, seeds=seeds, backend="reference", lean=False)
+    out = try_rollout(model, fitted, precision, 3)
     if any(part.shape[:1] != (3,) for part in trees.tensors(out.state)):
         raise InputError("to be trained, every tensor of the state must begin with the batch axis")
-    nodes = [
-        node for z in trees.tensors((out.mean_logits, out.halt_logit)) for node in graph_nodes(z)
-    ]
-    used = {node.variable for node in nodes if hasattr(node, "variable")}
-    if stray := list(used - set(model.parameters())):
+    if stray := list(_weights_behind(out) - set(model.parameters())):
         raise InputError(
             f"the model uses a weight of shape {tuple(stray[0].shape)} that is not among its "
             "parameters, and would be neither trained nor saved; make its owner an attribute"
         )
     if not any(weight.requires_grad for weight in model.parameters()):
         raise InputError("the model has no parameter to train")
+    return out
 
 
 def set_up(
@@ -139,10 +165,13 @@ def set_up(
     validation = for_validation(candidates, seen, task, settings.validation_examples)
     with precision:
         fitted, checked = (fit(model, data, task, "reference") for data in (train, validation))
-    _check_trainable(model, fitted, precision)
+    out, start_only = _check_trainable(model, fitted, precision), set()
+    if settings.method == "deep-supervision" and settings.grad_steps == settings.depth:
+        carried = try_rollout(model, fitted, precision, 3, state=out.state)
+        start_only = _weights_behind(out) - _weights_behind(carried)
     distributed.share(own.storable(model).values())  # each process may have drawn its own
     trained = copy.copy(fitted.task)
     trained._stablemax = settings.loss == "stablemax"
     fitted = dataclasses.replace(fitted, task=trained)
     is_assumed = supplied.task is None and settings.task == "auto"
-    return Setup(model, precision, task, is_assumed, assumption, fitted, checked.data)
+    return Setup(model, precision, task, is_assumed, assumption, fitted, checked.data, start_only)

@@ -10,11 +10,10 @@ from imr_fast import distributed
 from imr_fast.core import trees
 from imr_fast.core.reasoner import Reasoner, device_of
 from imr_fast.core.state import State
-from imr_fast.data.hashing import seeds_for
-from imr_fast.engine.trajectory import Trajectory
 from imr_fast.errors import InputError
 from imr_fast.evaluation.fitting import Fit
-from imr_fast.training.sampler import Sampler, Stream
+from imr_fast.training.queues import Examples, Numbers
+from imr_fast.training.sampler import Sampler
 from imr_fast.training.settings import Settings
 
 
@@ -22,64 +21,52 @@ def _stored_name(path: str) -> str:
     return f"state{path or '.0'}"
 
 
+def keep(kept: State | None, parts: list[State]) -> State:
+    """The micro-batches' states as one. It stays in the place of `kept`, for a graph's sake."""
+    whole = trees.map_tensors(Tensor.detach, trees.join(parts))
+    return whole if kept is None else trees.map_tensors(Tensor.copy_, kept, whole)
+
+
 class Slots:
-    """This process's slots. Slot s takes places s, s + batch, ... of the sampler's sequence."""
+    """This process's slots. Their tensors are on the device, and change only in place."""
 
     def __init__(self, model: Reasoner, fit: Fit, settings: Settings) -> None:
         if settings.batch < distributed.world_size():
             raise InputError(f"a batch of {settings.batch} is too small for so many processes")
-        self._settings, self._device = settings, device_of(model)
-        self._sampler = Sampler(fit, settings)
         shares = np.array_split(np.arange(settings.batch), distributed.world_size())
-        self.ids = shares[distributed.rank()]
-        self.finished = np.zeros(len(self.ids), np.int64)  # examples that each has been through
-        self.outer_steps = np.zeros(len(self.ids), np.int64)  # inner loops run on its present one
-        x, self.target = self._examples(np.arange(len(self.ids)))
-        self.trajectory = Trajectory(model, x, noise=settings.noise)
+        self.ids, device = shares[distributed.rank()], device_of(model)
+        self.queue = Examples(Sampler(model, fit, settings), settings.batch, self.ids, device)
+        self.numbers = Numbers(settings, self.ids, self.queue.stretch, device)
+        # The examples that each has been through, and the inner loops run on its present one.
+        self.finished, self.outer_steps = torch.zeros(2, len(self.ids), device=device).long()
+        self.known_finished = np.zeros(len(self.ids), np.int64)  # when the host last read them
+        self.state: State | None = None
 
-    def _examples(self, rows: np.ndarray) -> tuple[Any, Tensor]:
-        numbers = self.finished[rows] * self._settings.batch + self.ids[rows]
-        return trees.to(self._sampler.draw(numbers.tolist()), self._device)
+    def examples(self, rows: slice = slice(None)) -> tuple[Any, Tensor]:
+        return self.queue.at(self.finished, rows)
 
-    def micro_batches(self) -> list[slice]:
-        size = self._settings.micro_batch or len(self.ids)
-        return [slice(first, first + size) for first in range(0, len(self.ids), size)]
-
-    def seeds(self, step: int) -> Tensor:
-        return seeds_for(self._settings.seed, Stream.ROLLOUT, step, self.ids)
-
-    def _refill(self, rows: np.ndarray) -> None:
-        if len(rows):
-            x, self.target[rows] = self._examples(rows)
-            self.trajectory = self.trajectory.refill(rows, x)
-
-    def replace(self, done: np.ndarray) -> None:
-        """Put the next examples in the slots that are `done`."""
-        self.finished[done] += 1
-        self.outer_steps[done] = 0
-        self._refill(np.flatnonzero(done))
+    def replace(self, done: Tensor) -> None:
+        """The slots that are `done` go on to their next example."""
+        self.finished += done
+        self.outer_steps.masked_fill_(done, 0)
 
     def gathered(self) -> dict[str, Tensor]:
         """The counters and states of all processes' slots."""
-        mine = {"finished": self.finished, "outer_steps": self.outer_steps}
-        stored = {name: torch.tensor(counts) for name, counts in mine.items()}
-        for path, part in trees.named_leaves(self.trajectory.state).items():
-            stored |= {} if part is None else {_stored_name(path): part.cpu()}
-        return trees.join(distributed.gather(stored))
+        stored = {"finished": self.finished, "outer_steps": self.outer_steps}
+        for path, part in trees.named_leaves(self.state).items():
+            stored |= {} if part is None else {_stored_name(path): part}
+        return trees.join(distributed.gather({name: t.cpu() for name, t in stored.items()}))
 
     def restore(self, stored: dict[str, Tensor], like: State) -> None:
         """`like` is any state of the model."""
         mine = {name: tensor[self.ids] for name, tensor in stored.items()}
-        self.finished, self.outer_steps = (mine.pop(k).numpy() for k in ("finished", "outer_steps"))
+        self.known_finished = mine["finished"].numpy()
+        self.finished.copy_(mine.pop("finished"))
+        self.outer_steps.copy_(mine.pop("outer_steps"))
 
         def part(path: str, leaf: Tensor | None) -> Tensor | None:
             if leaf is not None and _stored_name(path) not in mine:
                 raise InputError(f"the run's states have no part {path!r}, and this model's do")
-            return None if leaf is None else mine[_stored_name(path)].to(self._device)
+            return None if leaf is None else mine[_stored_name(path)].to(self.finished.device)
 
-        x, self.target = self._examples(np.arange(len(self.ids)))
-        old, state = self.trajectory, trees.map_named(part, like) if mine else None
-        self.trajectory = Trajectory(
-            old.model, x, state=state, noise=old.noise, backend=old.backend
-        )
-        self._refill(np.flatnonzero(self.outer_steps == 0))
+        self.state = trees.map_named(part, like) if mine else None

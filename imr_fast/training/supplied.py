@@ -40,6 +40,7 @@ class Supplied:
             return found
         own = {name: getattr(self.model, name, None) for name in _OWN_DEPTHS}
         found |= {name: value for name, value in own.items() if isinstance(value, int)}
+        found["lean"] = False if found.get("lean") is False else None
         depth = given.get("depth", found.get("depth"))
         if isinstance(depth, int):
             usual = PRESETS["quickstart"] | found

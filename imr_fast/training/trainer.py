@@ -1,59 +1,86 @@
-"""The state of a run, one update of it, and its checkpoints."""
+"""The state of a run, a stretch of its updates, and its checkpoints."""
 
+import collections
 import contextlib
 import dataclasses
-import math
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from imr_fast import distributed, randomness, tasks
+from imr_fast import distributed, randomness, startup, tasks
 from imr_fast.checkpoints import own
 from imr_fast.checkpoints.loading import adam_moments
+from imr_fast.core.devices import mark
 from imr_fast.core.noise import Noise
 from imr_fast.core.reasoner import device_of
-from imr_fast.data.hashing import seeds_for
+from imr_fast.data.hashing import host_seeds
 from imr_fast.errors import BackendError, DivergedError, InputError
 from imr_fast.evaluation.fitting import evaluating
 from imr_fast.kernels.backends import warn_once
 from imr_fast.kernels.plan import backend_of
-from imr_fast.training.methods import FIGURES, METHODS, Update
-from imr_fast.training.optimizers import Updater
+from imr_fast.training.footprint import Footprint, first_choice
+from imr_fast.training.methods import FIGURES, Update
 from imr_fast.training.resolve import stored_form
 from imr_fast.training.sampler import Stream
 from imr_fast.training.settings import Settings
 from imr_fast.training.setup import Setup, Stored
 from imr_fast.training.slots import Slots
+from imr_fast.training.stepper import Stepper
+from imr_fast.training.updater import Updater
 from imr_fast.training.validation import validate
+
+AHEAD = 0.5  # seconds of updates that may be queued, and so stand between a signal and the stop
 
 
 class Trainer:
-    def __init__(self, settings: Settings, setup: Setup, stored: Stored | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        setup: Setup,
+        stored: Stored | None = None,
+        say: Callable[[str], None] = lambda _: None,
+    ) -> None:
         """A new run, or the one that `stored` continues."""
         self.settings, self._asked, self.setup, self.step = settings, settings, setup, 0
         self.validated_at: int | None = None
         self.best: dict[str, Any] | None = None  # its step and its merit
-        self._digest = setup.train.data.digest()
+        self._digest, self._device = setup.train.data.digest(), device_of(setup.model)
+        self._startup, self._lead = startup.seconds(), 2  # the updates that may be queued
         self.model = setup.model.train()
-        self.slots = Slots(self.model, setup.train, settings)
-        backend = distributed.on_first(lambda: self._pick_backend(stored))
-        self.settings = dataclasses.replace(settings, backend=backend)
-        self.slots.trajectory.backend = backend
-        self.updater = Updater(self.model, settings)
+        self.slots, self.updater = (
+            Slots(self.model, setup.train, settings),
+            Updater(self.model, settings),
+        )
         if stored is not None:
             self._restore(*stored)
         elif settings.method == "finetune" and settings.optimizer == "adam" and settings.init:
-            self.updater.load_moments(adam_moments(settings.init))
-
-    def _pick_backend(self, stored: Stored | None) -> str:
-        """One plan for all processes, which a resumed run keeps while it can."""
-        x, asked = (
-            self.slots.trajectory.select(self.slots.micro_batches()[0]).x,
-            self.settings.backend,
+            self.updater.load(adam_moments(settings.init))
+        footprint = distributed.on_first(lambda: self._pick_footprint(stored))
+        if footprint.micro_batch < len(self.slots.ids) and settings.micro_batch is None:
+            say(f"the batch does not fit in memory at once; running {footprint}")
+        self.slots.queue.fill(self.slots.known_finished, 1)
+        backend = distributed.on_first(lambda: self._pick_backend(stored, footprint))
+        self.settings = dataclasses.replace(settings, backend=backend)
+        self.stepper = Stepper(
+            Update(setup, self.slots, self.updater, self.settings, footprint), say
         )
+
+    def _pick_footprint(self, stored: Stored | None) -> Footprint:
+        """A resumed run keeps its own, since another would round differently."""
+        run, asked = stored[1]["run"] if stored else {}, self.settings
+        names = ("lean", "micro_batch", "device")
+        if "footprint" in run and all(run["settings"][n] == getattr(asked, n) for n in names):
+            return Footprint(**run["footprint"])
+        return first_choice(self.setup, asked, len(self.slots.ids))
+
+    def _pick_backend(self, stored: Stored | None, footprint: Footprint) -> str:
+        """One plan for all processes, which a resumed run keeps while it can."""
+        x, asked = self.slots.examples(slice(footprint.micro_batch))[0], self.settings.backend
 
         def plan(backend: str) -> str:
             with evaluating(self.model), torch.enable_grad(), self._seeded(0):
@@ -70,36 +97,58 @@ class Trainer:
 
     def _seeded(self, step: int) -> contextlib.AbstractContextManager[None]:
         """For what a module draws itself, such as its dropout."""
-        seed = seeds_for(self.settings.seed, Stream.MODULE, step, distributed.rank())
-        return randomness.seeded(int(seed), device_of(self.model))
+        (seed,) = host_seeds(self.settings.seed, Stream.MODULE, step, distributed.rank())
+        return randomness.seeded(int(seed), self._device)
 
-    def accumulate(self, stop: bool = False) -> dict[str, float]:
-        """Leave the whole batch's gradient on the weights. `stop` is voted on by all processes."""
-        self.model.zero_grad()
-        with self._seeded(self.step + 1), torch.enable_grad(), self.updater.others_frozen():
-            update = Update(self.setup, self.slots, self.settings, self.step + 1)
-            METHODS[self.settings.method](update)
-        weights = list(self.updater.weights.values())
-        used = [weight.grad is not None for weight in weights]
-        grads = [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in weights]
-        flat = distributed.add_up(torch.cat([grad.flatten() for grad in grads]))
-        mine = torch.stack([*update.sums.values(), flat.sum(dtype=torch.float64)])
-        sums = distributed.add_up(torch.cat([mine, mine.new_tensor([stop, *used])])).tolist()
-        figures = dict(zip((*FIGURES, "gradient", "stop"), sums, strict=False))
-        pieces = flat.split([weight.numel() for weight in weights])
-        for weight, piece, uses in zip(weights, pieces, sums[len(figures) :], strict=True):
-            weight.grad = piece.view(weight.shape).to(weight.dtype) if uses else None
-        return figures
+    def advance(self, count: int = 1, stop: Callable[[], bool] = bool) -> dict[str, float]:
+        """A stretch of at most `count` updates, and the sums of their figures.
 
-    def update(self, stop: bool = False) -> dict[str, float]:
-        figures = self.accumulate(stop)
-        if not all(map(math.isfinite, figures.values())):
+        All processes end it after the update in which any of them wants to `stop`.
+        """
+        slots, began, before = self.slots, time.perf_counter(), startup.seconds()
+        steps = range(self.step + 1, self.step + 1 + min(count, slots.queue.stretch))
+        slots.queue.fill(slots.known_finished, len(steps))
+        slots.numbers.fill(steps)
+        self.stepper.notice_changes()
+        queued: collections.deque[torch.cuda.Event | None] = collections.deque()
+        timed = 0
+        for step in steps:
+            if len(queued) >= self._lead and (oldest := queued.popleft()):
+                oldest.synchronize()
+            timed += self._update(step)
+            queued.append(mark(self._device))
+            if stopped := distributed.anyone(stop()):
+                break
+        if self._device.type == "cuda":  # while the card is busy
+            slots.queue.fill(slots.known_finished, len(steps) + slots.queue.stretch)
+        figures = self._read()
+        seconds = time.perf_counter() - began - (startup.seconds() - before)
+        self._lead = max(2, int(AHEAD * timed / seconds))
+        spent, self._startup = startup.seconds() - self._startup, startup.seconds()
+        counts = {"updates": self.step - steps[0] + 1, "timed_updates": timed, "stop": stopped}
+        return figures | counts | {"seconds": seconds, "startup_seconds": spent}
+
+    def _update(self, step: int) -> bool:
+        """Whether it counts towards the rate."""
+        before = startup.seconds()
+        with self._seeded(step):
+            self.stepper.take(step)
+        self.step = step
+        return startup.seconds() == before
+
+    def _read(self) -> dict[str, float]:
+        """The one place where training waits for the device."""
+        totals, slots = distributed.add_up(self.stepper.totals), self.slots
+        failed_at, *rest = torch.cat(
+            [self.updater.failed_at[None], totals, slots.finished]
+        ).tolist()
+        totals.zero_()
+        if failed_at:
             raise DivergedError(
-                f"the loss or its gradient turned non-finite in update {self.step + 1}"
+                f"the loss or its gradient turned non-finite in update {int(failed_at)}"
             )
-        self.step += 1
-        self.updater.step(self.step)
-        return figures
+        slots.known_finished = np.array(rest[len(FIGURES) :], np.int64)
+        return dict(zip(FIGURES, rest, strict=False))
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
@@ -110,7 +159,10 @@ class Trainer:
 
     def validate(self) -> dict[str, float]:
         with self.averaged(), self._seeded(0), self.setup.precision:
-            return validate(self.model, self.setup.train.task, self.setup.validation, self.settings)
+            size = self.stepper.update.footprint.micro_batch
+            return validate(
+                self.model, self.setup.train.task, self.setup.validation, self.settings, size
+            )
 
     def save(self, path: Path, *, resumable: bool) -> None:
         sections: dict[str, dict[str, Tensor]] = {"ema": self.updater.ema_by_every_name()}
@@ -126,6 +178,7 @@ class Trainer:
             "task": tasks.name_of(self.setup.task),
             "backend": backend_of(self.settings.backend),
             "kernels": self.settings.backend,
+            "footprint": dataclasses.asdict(self.stepper.update.footprint),
             "settings": stored_form(self._asked),
         }
         distributed.on_first(lambda: own.write(path, self.model, sections, {"run": run}))
@@ -135,7 +188,6 @@ class Trainer:
         if run["data_sha256"] != self._digest:
             raise InputError(f"{self.settings.data}: is not the data that this run was trained on")
         self.step, self.validated_at, self.best = run["step"], run["validated_at"], run["best"]
-        self.updater.load_moments(sections.get("optimizer", {}))
-        for name, average in self.updater.ema.items():
-            average.copy_(sections["ema"][name])
+        self.updater.load(sections.get("optimizer", {}), sections.get("ema"))
+        self.updater.number.fill_(self.step)
         self.slots.restore(sections["slots"], like=self.setup.train.samples[0].state)

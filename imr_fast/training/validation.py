@@ -26,11 +26,12 @@ def validation_window(settings: Settings) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def validate(model: Reasoner, task: Task, data: DataSet, settings: Settings) -> dict[str, float]:
+def validate(
+    model: Reasoner, task: Task, data: DataSet, settings: Settings, size: int
+) -> dict[str, float]:
     """Accuracies and task loss. Each example has the same start and noise at every validation."""
     (part,), device = data.parts, device_of(model)
     mine = np.arange(distributed.rank(), len(part), distributed.world_size())
-    size = settings.micro_batch or -(-settings.batch // distributed.world_size())
     sums = torch.zeros(5, dtype=torch.float64, device=device)
     for first in range(0, len(mine), size):
         rows = mine[first : first + size]

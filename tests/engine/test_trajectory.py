@@ -19,16 +19,13 @@ def test_rows_keep_their_own_depth_and_burn_in():
         trajectory.advance(steps)
         return trajectory
 
-    both = Trajectory.join([started([1.0, 10.0, 7.0], 5).select([0, 1]), started([100.0], 1)])
-    both = both.refill(np.array([1]), torch.tensor([1000.0]))
+    both = Trajectory.join(
+        [started([1.0, 10.0, 7.0], 5).select(np.array([2, 0])), started([100.0], 1)]
+    )
     both.advance(1)
-    assert both.depths.tolist() == [6, 1, 2] and both.mean()[0].tolist() == [4.5, 1000, 200]
+    assert both.depths.tolist() == [6, 6, 2] and both.mean()[0].tolist() == [31.5, 4.5, 200]
     both.advance(3)
-    assert both.mean()[0].tolist() == [6, 3500, 400] and both.last_logits().tolist() == [
-        9,
-        4000,
-        500,
-    ]
+    assert both.mean()[0].tolist() == [42, 6, 400] and both.last_logits().tolist() == [63, 9, 500]
 
 
 @pytest.mark.parametrize("lean", [True, False])

@@ -89,10 +89,7 @@ def test_a_stopped_example_gives_its_place_to_the_next(monkeypatch):
     monkeypatch.setattr(
         schedule,
         "advance",
-        lambda job, batch, n: (
-            sizes.append({t.depth for t in batch.tracks}),
-            advance(job, batch, n),
-        ),
+        lambda job, batch, n: sizes.append(set(batch.trajectory.depths)) or advance(job, batch, n),
     )
     imr_fast.run_evaluation(
         imr_fast.load(DT32), "ood-mazes:9", limit=12, depth=200, early_stop=True, batch=4, window=10
@@ -181,16 +178,7 @@ def test_an_interrupted_evaluation_resumes():
         **options,
     )
     whole = imr_fast.run_evaluation(model, "ood-mazes:9,19", **options)
-    assert seen == [
-        (84, 120),
-        (84, 120),
-        (84, 120),
-        (108, 120),
-        (108, 120),
-        (108, 120),
-        (120, 120),
-        (120, 120),
-    ]
+    assert seen == [(84, 120), (108, 120), (120, 120)]
     assert resumed.rows == whole.rows and resumed["accuracy"] == whole["accuracy"]
 
 

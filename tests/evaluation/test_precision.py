@@ -11,7 +11,6 @@ import torch
 
 import imr_fast
 from imr_fast import cli
-from imr_fast.core.flags import NON_FINITE
 from imr_fast.errors import BackendError
 from imr_fast.evaluation import schedule
 from imr_fast.evaluation.solving import solve_batch
@@ -142,12 +141,12 @@ def test_one_restart_that_overflows_sends_the_whole_example_again(monkeypatch):
     advance, ran = schedule.advance, []
 
     def overflow_once(job, batch, steps):
-        advance(job, batch, steps)
-        for track in batch.tracks:
+        for row, track in enumerate(batch.tracks):
             if job.model.dtype == torch.float32:
                 ran.append((track.index, track.restart))
             elif (track.index, track.restart) == (1, 2):
-                track.flags[-1] |= NON_FINITE
+                batch.trajectory.loop.state[0][row] = torch.inf
+        return advance(job, batch, steps)
 
     monkeypatch.setattr(schedule, "advance", overflow_once)
     model = small_eqr(cells=16).compute_in(torch.float16)

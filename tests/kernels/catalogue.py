@@ -2,7 +2,7 @@
 
 import torch
 
-from imr_fast.kernels import backends, cards, dt, eqr, plan
+from imr_fast.kernels import backends, cards, distances, dt, eqr, plan, scoring
 from imr_fast.kernels.variants import Case, Choice
 from imr_fast.kernels.workspace import Sizes
 from tests.helpers import DEVICE
@@ -11,7 +11,13 @@ H100 = cards.Card("stand-in H100", 90)
 MIXER, ATTENTION = Sizes(9, 16, 1, 0, 8, 8, False), Sizes(9, 16, 1, 1, 16, 8, True)
 OPERATIONS = {
     operation.name: operation
-    for family, sizes in ((eqr, MIXER), (eqr, ATTENTION), (dt, None))
+    for family, sizes in (
+        (eqr, MIXER),
+        (eqr, ATTENTION),
+        (dt, None),
+        (scoring, None),
+        (distances, None),
+    )
     for gradient in (False, True)
     for operation in family.operations(sizes, gradient)
 }

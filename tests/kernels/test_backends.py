@@ -45,7 +45,7 @@ def test_a_stored_plan_that_does_not_fit_is_refused(backend, message):
 def test_doctor(command):
     printed = command("doctor", "--device", "cpu", "--batch", 1)
     assert torch.__version__.split("+")[0] in printed
-    assert printed.count("reference") == 8 and printed.count("chosen") == 4
+    assert printed.count("reference") == 12 and printed.count("chosen") == 6
 
 
 @pytest.mark.gpu

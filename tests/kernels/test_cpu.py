@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from imr_fast.core.noise import Noise
 from imr_fast.kernels import dt, native
 from imr_fast.kernels.check.scratch import Scratch
-from imr_fast.kernels.distances import relative_distances
+from imr_fast.kernels.distances import DISTANCES
 from imr_fast.kernels.dt.cpu import CpuKernels
 from imr_fast.kernels.eqr.whole import UPDATE
 from imr_fast.kernels.noise import normal
@@ -135,13 +135,11 @@ def test_noise_equals_the_reference(threads):
 @pytest.mark.parametrize("size", [1, 37, 1000])
 def test_distances(size, threads):
     now, before, anchor = torch.randn(3, 2, size)
-    truth = torch.stack(
-        [(now - other).abs().amax(1) / now.abs().amax(1) for other in (before, anchor)], 1
-    )
-    for backend in ("native", "reference"):
-        overwritten = before.clone()
-        torch.testing.assert_close(relative_distances(now, overwritten, anchor, backend), truth)
-        assert torch.equal(overwritten, now)
+    truth = torch.stack([(now - other).abs().amax(1) for other in (0, before, anchor)], 1)
+    for name in ("native", "reference"):
+        overwritten, norms = before.clone(), torch.zeros(2, 2, 3)
+        DISTANCES.variant(name).build(None)(now, overwritten, anchor, norms, torch.tensor([1]))
+        assert torch.equal(norms[1], truth) and not norms[0].any() and torch.equal(overwritten, now)
 
 
 def test_denormals_work_again_afterwards():

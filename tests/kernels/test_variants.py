@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from imr_fast.kernels import dt
+from imr_fast.kernels import distances, dt, scoring
 from imr_fast.kernels.attention.buffers import Heads
 from imr_fast.kernels.check import values
 from imr_fast.kernels.check.scratch import Scratch
@@ -38,6 +38,8 @@ SIZES = {
     "between": ATTENTIONS,
     "attention_gradient": {name: ATTENTIONS[name] for name in ("head 22", "head 69")},
     "dt_loop": {"two blocks": dt.trial.Sizes(6, (17, 19))},
+    "scoring": {"odd": scoring.Sizes(37, 44, 11), "many classes": scoring.Sizes(5, 16, 64)},
+    "distances": {"two blocks": distances.Sizes(23, 101)},
 }
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -137,6 +139,10 @@ def test_the_papers_sizes(operation, variant, size):
         papers = papers[:1] if "mixing" in operation else [dt.trial.Sizes(128)]
     elif operation.startswith(("attention", "between")):
         papers = [papers[1], papers[1]._replace(width=512, inner=1536)]
+    papers = {
+        "scoring": [scoring.Sizes(97, 512, 11)],
+        "distances": [distances.Sizes(576, 128)],
+    }.get(operation, papers)
     cases = [case_for(operation, sizes, torch.bfloat16, size) for sizes in papers]
     for case in filter(OPERATIONS[operation].variant(variant).takes, cases):
         check(case, choice_for(case, variant), max(2, case.typical_batch))

@@ -1,5 +1,6 @@
 """The pieces of an update, against cases small enough to check by eye."""
 
+import copy
 import math
 import sys
 
@@ -12,16 +13,19 @@ from imr_fast import distributed
 from imr_fast.core.answers import Answers
 from imr_fast.core.task import stablemax_scores
 from imr_fast.data.dataset import DataSet, Part
+from imr_fast.data.hashing import seeds_for
 from imr_fast.evaluation.fitting import Fit
 from imr_fast.tasks.mazes.task import Pixels
 from imr_fast.tasks.sudoku.grids import is_solution
-from imr_fast.training.methods import halts
+from imr_fast.training.methods import progressive_depths
 from imr_fast.training.optimizers import rate_factor
+from imr_fast.training.queues import outer_step_limits
 from imr_fast.training.resolve import resolve
-from imr_fast.training.sampler import Sampler
+from imr_fast.training.sampler import Sampler, Stream
 from imr_fast.training.setup import set_up
 from imr_fast.training.supplied import Supplied
 from imr_fast.training.trainer import Trainer
+from imr_fast.training.updater import Updater
 from imr_fast.training.validation import validation_window
 from tests.helpers import TINY, assert_same, gloo_threads, python
 
@@ -56,8 +60,10 @@ def test_warm_up_the_prefix_and_the_ema():
     run = trainer(optimizer="adam-atan2", warmup=4, prefix_lr=0.4, weight_decay=1.0, ema=0.75)
     run.model.prefix.data.fill_(2)
     head = run.model.head.detach().clone()
-    run.update()
-    torch.testing.assert_close(run.model.prefix, 2 * (1 - 0.1) - 0.1 * run.model.prefix.grad.sign())
+    run.advance()
+    torch.testing.assert_close(
+        run.model.prefix, 2 * (1 - 0.1) - 0.1 * run.updater.gradients["prefix"].sign()
+    )
     trained, prefix = run.model.head.detach().clone(), run.model.prefix.detach().clone()
     with run.averaged():
         torch.testing.assert_close(run.model.head, 0.75 * head + 0.25 * trained)
@@ -84,9 +90,8 @@ def test_stablemax_and_how_cells_are_weighted():
 def test_the_halting_rule():
     def share(wants, outer_step, **changes):
         settings = resolve({"preset": "maze-imr", "batch": 40_000, **changes})
-        return halts(
-            np.full(40_000, wants), np.full(40_000, outer_step), np.arange(40_000), settings, 1
-        ).mean()
+        least, most = outer_step_limits(settings, 1)
+        return ((wants & (outer_step >= least)) | (outer_step >= most)).mean()
 
     assert (share(False, 15), share(False, 16), share(True, 16)) == (0, 1, 1)
     assert (share(True, 1, exploration=0), share(True, 1, exploration=1)) == (1, 0)
@@ -99,44 +104,88 @@ def test_the_halting_rule():
 
 
 def test_slots_carry_their_states_until_they_are_refilled(monkeypatch):
-    run = trainer(batch=3)
-    monkeypatch.setattr(
-        "imr_fast.training.methods.halts", lambda *_: np.array([False, True, False])
-    )
-    before = run.slots.trajectory.x.clone()
-    figures = run.update()
-    assert (run.slots.trajectory.x == before).all(1).tolist() == [True, False, True]
-    assert run.slots.outer_steps.tolist() == [1, 0, 1] and (
-        figures["ended"],
-        figures["outer_steps"],
-    ) == (1, 1)
-    start = run.slots.trajectory.reseed(run.slots.seeds(2)).loop.state
-    for new, carried in zip(start, run.slots.trajectory.state, strict=True):
-        assert (new == carried).flatten(1).all(1).tolist() == [
-            True,
-            False,
-            True,
-        ] and not new.requires_grad
+    run = trainer(batch=3, lr=0, prefix_lr=0, noise=0)
+    limits = np.array([[9, 9, 9], [9, 0, 9]])
+    monkeypatch.setattr("imr_fast.training.queues.outer_step_limits", lambda *_: limits)
+    before = run.slots.examples()[0]
+    figures = run.advance()
+    run.slots.queue.fill(run.slots.known_finished, 1)
+    x, carried = run.slots.examples()[0], [part.clone() for part in run.slots.state]
+    assert (x == before).all(1).tolist() == [True, False, True]
+    assert run.slots.outer_steps.tolist() == [1, 0, 1]
+    assert (figures["ended"], figures["outer_steps"]) == (1, 1)
+    run.advance()
+    options = {
+        "depth": 3,
+        "noise": 0,
+        "backend": "reference",
+        "seeds": seeds_for(0, Stream.ROLLOUT, 2, range(3)),
+    }
+    on, anew = (run.model(x, state=state, **options).state[0] for state in (carried, None))
+    torch.testing.assert_close(run.slots.state[0], torch.stack([on[0], anew[1], on[2]]))
+
+
+def test_a_slot_gets_its_own_places_of_the_sequence_however_far_ahead_they_are_drawn():
+    run = trainer(batch=3, replace_probability=0.7)
+    sampler, slots = Sampler(run.model, run.setup.train, run.settings), run.slots
+    for count in (1, 16, 16, 3, 16, 16):
+        slots.queue.fill(slots.known_finished, 2 * slots.queue.stretch)
+        places = (3 * slots.known_finished + np.arange(3)).tolist()
+        torch.testing.assert_close(slots.examples(), sampler.draw(places))
+        run.advance(count)
+    assert slots.known_finished.min() > 2 * slots.queue.stretch
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW), ("adam-atan2", imr_fast.AdamATan2)],
+)
+def test_the_flat_optimizers_equal_torchs_and_skip_what_the_loss_does_not_reach(name, kind):
+    settings = resolve({"optimizer": name, "lr": 0.1, "weight_decay": 0.3, "clip": 2.0, "ema": 0.5})
+    model = torch.nn.ParameterList([torch.randn(3, 2), torch.randn(()), torch.randn(2) * 1j])
+    twin = copy.deepcopy(model)
+    updater, theirs = Updater(model, settings), kind(twin[:2], 0.1, (0.9, 0.95), weight_decay=0.3)
+    for step in range(6):
+        losses = [sum(w.sin().sum() for w in each[: 1 + step % 2]) for each in (model, twin)]
+        updater.clear(), updater.backward(losses[0]), updater.step(torch.tensor([1.0]))
+        theirs.zero_grad(), losses[1].backward()
+        torch.nn.utils.clip_grad_norm_(twin.parameters(), 2.0), theirs.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    moments = {f"{i}/{k}": v for i in range(2) for k, v in theirs.state[twin[i]].items()}
+    torch.testing.assert_close(updater.moments(), moments, check_dtype=False)
+
+    before = copy.deepcopy([model.state_dict(), updater.moments(), updater.ema])
+    for factor in (torch.nan, 1.0):
+        updater.clear(), updater.backward(factor * model[0].sum()), updater.step(torch.ones(1))
+    after = [model.state_dict(), updater.moments(), updater.ema]
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert updater.failed_at == 7
+
+
+def test_the_projection_rests_while_no_example_is_new():
+    run = trainer(**DT, replace_probability=0.0, weight_decay=0.1)
+    run.advance(4)
+    moments = run.updater.moments()
+    assert (moments["projection.weight/step"], moments["recall.weight/step"]) == (2, 4)
 
 
 @pytest.mark.parametrize(("bias", "outer_steps"), [(9.0, [0, 0, 0, 0]), (-9.0, [1, 2, 0, 1])])
 def test_the_halting_head_ends_an_example(bias, outer_steps):
     run = trainer(exploration=0)
     run.model.halt_bias.data[0] = bias
-    assert [(run.update(), run.slots.outer_steps[0])[1] for _ in range(4)] == outer_steps
+    assert [(run.advance(), int(run.slots.outer_steps[0]))[1] for _ in range(4)] == outer_steps
 
 
 def test_the_loss_of_deep_supervision():
     run = trainer(loss="softmax", readout="last")
-    x, target = run.slots.trajectory.x.clone(), run.slots.target.clone()
-    out = run.model(
-        x, depth=3, burn_in=2, grad_steps=2, seeds=run.slots.seeds(1), backend="reference"
-    )
+    x, target = run.slots.examples()
+    seeds = seeds_for(0, Stream.ROLLOUT, 1, run.slots.ids)
+    out = run.model(x, depth=3, burn_in=2, grad_steps=2, seeds=seeds, backend="reference")
     halting = torch.nn.functional.softplus(out.halt_logit).mean()  # nothing is solved yet
     (torch.nn.functional.cross_entropy(out.last_logits.mT, target) + 0.5 * halting).backward()
     truth = {name: weight.grad for name, weight in run.model.named_parameters()}
-    run.accumulate()
-    assert_same({name: weight.grad for name, weight in run.model.named_parameters()}, truth, 1e-12)
+    run.advance()
+    assert_same(run.updater.gradients, truth, 1e-12)
 
 
 @pytest.mark.parametrize(
@@ -157,23 +206,31 @@ def test_the_averaging_windows(preset, readout, training, validation):
         assert (out.mean_logits, out.last_logits) == ((first + last) / 2, last)
 
 
-def test_progressive_training_draws_n_and_k(monkeypatch):
-    run, terms = trainer(**DT | {"preset": "dt-progressive"}), set()
-    monkeypatch.setattr(
-        "imr_fast.training.methods._one_pass", lambda update, drawn: terms.update(drawn)
-    )
-    for _ in range(100):
-        run.update()
-    assert terms == {(0.99, 3, 0, 3)} | {
-        (0.01, n + k, n, k) for n in range(3) for k in range(1, 4 - n)
-    }
+def test_progressive_training_draws_n_and_k():
+    drawn = {progressive_depths(resolve({"depth": 3}), step) for step in range(100)}
+    assert drawn == {(n, k) for n in range(3) for k in range(1, 4 - n)}
+
+
+@pytest.mark.parametrize("depths", [(0, 2), (3, 1), (6, 1)])
+def test_the_progressive_loss_in_segments(monkeypatch, depths):
+    monkeypatch.setattr("imr_fast.training.methods.progressive_depths", lambda *_: depths)
+    changes = {"preset": "dt-progressive", "depth": 7, "progressive_weight": 0.3, "micro_batch": 4}
+    run, (n, k) = trainer(**DT | changes), depths
+    x, target = run.slots.examples()
+    answers = Answers(Pixels(), x, target)
+    for share, depth, grad_steps in ((0.7, 7, 7), (0.3, n + k, k)):
+        logits = run.model(x, depth=depth, grad_steps=grad_steps, backend="reference").last_logits
+        (share * answers.loss(logits).sum() / answers.weight.sum()).backward()
+    truth = {name: weight.grad for name, weight in run.model.named_parameters()}
+    run.advance()
+    assert_same(run.updater.gradients, truth, 1e-12)
 
 
 def test_an_epoch_takes_one_member_of_each_group():
     rows = np.arange(9)[:, None]
     data = DataSet("groups", None, 9, [Part(rows, rows, groups=np.array([0, 3, 6, 9]))])
     drawn = (
-        Sampler(Fit(data, imr_fast.Task(), [], 9, True), resolve({}))
+        Sampler(None, Fit(data, imr_fast.Task(), [], 9, True), resolve({}))
         .draw(list(range(90)))[0]
         .view(30, 3)
     )
@@ -183,9 +240,9 @@ def test_an_epoch_takes_one_member_of_each_group():
 
 def test_augmented_sudoku_stays_solved():
     settings = resolve({**TINY, "data": "sudoku:size=6", "train_examples": 1})
-    x, target = Sampler(set_up(settings, Supplied(), torch.device("cpu")).train, settings).draw(
-        list(range(20))
-    )
+    x, target = Sampler(
+        None, set_up(settings, Supplied(), torch.device("cpu")).train, settings
+    ).draw(list(range(20)))
     assert len(x.unique(dim=0)) == 20
     assert all(is_solution(a.numpy() - 1, b.numpy() - 1) for a, b in zip(x, target, strict=True))
 
@@ -195,13 +252,8 @@ CASES = [{"replace_probability": 0.4}, DT, DT | {"preset": "dt-progressive"}]
 
 def third_gradient(case, **changes):
     run = trainer(**case, batch=5, **changes)
-    for _ in range(3):
-        run.update()
-    return {
-        name: weight.grad
-        for name, weight in run.model.named_parameters()
-        if weight.grad is not None
-    }
+    run.advance(3)
+    return {name: value.clone() for name, value in run.updater.gradients.items() if value.any()}
 
 
 @pytest.mark.parametrize("case", CASES)

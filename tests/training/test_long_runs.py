@@ -78,14 +78,14 @@ def test_a_run_is_never_overwritten_unasked(command):
 
 
 def during_update(monkeypatch, step, action):
-    accumulate = Trainer.accumulate
+    update = Trainer._update
 
     def hooked(self, *arguments):
         if self.step + 1 == step:
             action(self)
-        return accumulate(self, *arguments)
+        return update(self, *arguments)
 
-    monkeypatch.setattr(Trainer, "accumulate", hooked)
+    monkeypatch.setattr(Trainer, "_update", hooked)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -101,8 +101,8 @@ def test_a_signal_saves_and_exits(command, monkeypatch, number):
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(monkeypatch):
     during_update(monkeypatch, 4, lambda trainer: trainer.model.head.data.fill_(torch.nan))
     with pytest.raises(RuntimeError, match=r"non-finite in update 4; .* the last good checkpoint"):
-        imr_fast.run_training(FULL, out="run", checkpoint_every=2)
-    assert own.read(Path("run/last.safetensors"))[1]["run"]["step"] == 2
+        imr_fast.run_training(FULL, out="run", checkpoint_every=3, log_every=6, steps=9)
+    assert own.read(Path("run/last.safetensors"))[1]["run"]["step"] == 3
     assert imr_fast.load("run").head.isfinite().all()
 
 

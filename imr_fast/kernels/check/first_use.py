@@ -1,6 +1,7 @@
 """Deciding each operation's variant: from the cache where it can, else by checking and timing."""
 
 import dataclasses
+import itertools
 import logging
 import math
 import time
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from imr_fast import startup
 from imr_fast.kernels.check import cache, child, timing, values
 from imr_fast.kernels.check.values import Verdict
 from imr_fast.kernels.variants import Case, Choice
@@ -97,14 +99,17 @@ def _judge_all(contests: Sequence[Contest], patience: float) -> None:
             contest.judge(choice, child.judge)
 
     new = [task for task in tasks if not task[2].variant.has_run_on(task[1].case.card)]
+    judged = itertools.count(1)
     pool = ThreadPoolExecutor(child.at_once(contests[0].case.device))
     try:
         children = [pool.submit(apart, *task) for task in new]
         for _, contest, choice in tasks:
             if choice.variant.has_run_on(contest.case.card):
                 contest.judge(choice, values.judge)
+                startup.report("checking kernels", next(judged), len(tasks))
         for running in children:
             running.result()
+            startup.report("checking kernels", next(judged), len(tasks))
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -151,7 +156,8 @@ def decide(entries: Sequence[tuple[Case, Sequence[Choice]]], may_run: bool) -> l
             _log.warning("imr_fast: checking kernels (%s), once and for up to a minute", names)
         else:
             _log.warning("imr_fast: timing kernels (%s)", names)
-        run(waiting)
+        with startup.counted(waiting[0].case.device):
+            run(waiting)
     for key, contest in new.items():
         contest.conclude()
         if may_run or not contest.unjudged:

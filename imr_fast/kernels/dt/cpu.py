@@ -1,5 +1,6 @@
 """Deep Thinking on the Winograd kernels of csrc/cpu."""
 
+import copy
 import functools
 import math
 from typing import Any
@@ -8,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from imr_fast.core.loop import Loop, Scores
+from imr_fast.core.watch import Watch
 from imr_fast.kernels import native
-from imr_fast.kernels.dt.native import NativeKernels, Readout
+from imr_fast.kernels.dt.native import NativeKernels, NativeLoop, Readout, scoring
 
 
 def _empty(*shape: int) -> Tensor:
@@ -49,7 +52,28 @@ class CpuKernels(NativeKernels):
         )
         return out.permute(3, 2, 0, 1)[: grad.shape[1], : h.shape[1]]
 
-    def iterate(self, state: Tensor, recall: Tensor, readout: Readout, steps: int) -> None:
+    def iterate(
+        self, state: Tensor, recall: Tensor, readout: Readout, steps: int, watch: Any = None
+    ) -> None:
         filters = [(packed, *packed.shape[1:]) for packed in map(self.filter, range(8))]
-        threads = torch.get_num_threads()
-        self._build.run_dt(state.shape[:3], filters, state, recall, readout, steps, threads)
+        rest = steps, watch or native.watching(None), torch.get_num_threads()
+        self._build.run_dt(state.shape[:3], filters, state, recall, readout, *rest)
+
+    def own_loop(self, state: Tensor) -> Loop:
+        # A watch's buffers have no padding.
+        return (NativeLoop if self.width % self.multiple else _WatchingLoop)(self, state)
+
+
+class _WatchingLoop(NativeLoop):
+    def score_watched(self, steps: int, target: Tensor, terms: Tensor, watch: Watch) -> Scores:
+        scores, target = Scores.zeros(target, steps, len(target)), target.byte().contiguous()
+        if watch.sums and watch.observed is None:
+            watch.observed = watch.norms.new_zeros(len(target), 2, *target.shape[1:])
+        # The kernel takes the state's mean channels-last, as the watch has laid it out.
+        seen = copy.copy(watch)
+        seen.sums = [total.permute(0, 2, 3, 1) for total in watch.sums]
+        for part in self._parts(steps):
+            scored = scoring(part, target, terms.long(), scores)
+            self._run(len(part), True, scored, native.watching(seen, part.start))
+        watch.row += steps
+        return scores

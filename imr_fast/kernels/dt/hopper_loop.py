@@ -29,6 +29,7 @@ class Block:
 class HopperLoop(Loop):
     """`totals` and `lasts` are (heads, batch, 2, H, W). `total` and `last` are the first head's."""
 
+    rule = "pixels"
     totals: Tensor | None = None
     lasts: Tensor | None = None
 

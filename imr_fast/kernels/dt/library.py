@@ -39,6 +39,8 @@ class ScoredCudnnKernels(ScoredKernels, CudnnKernels):
 
 
 class _ScoredLoop(Loop):
+    rule = "pixels"
+
     def __init__(self, kernels: Kernels, state: Tensor) -> None:
         self._kernels = kernels
         self.state = state.detach().clone(memory_format=torch.channels_last)

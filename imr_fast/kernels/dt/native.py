@@ -72,7 +72,10 @@ class NativeKernels(Kernels, abc.ABC):
 
     def loop(self, state: Tensor) -> Loop:
         # Noise enters between the block and the head, where the native loop does not stop.
-        return super().loop(state) if self.noise.scale else _NativeLoop(self, state)
+        return super().loop(state) if self.noise.scale else self.own_loop(state)
+
+    def own_loop(self, state: Tensor) -> Loop:
+        return NativeLoop(self, state)
 
 
 def _unpadded(h: Tensor, channels: int) -> Tensor:
@@ -117,7 +120,9 @@ class _Conv(torch.autograd.Function):
         return grad_h, grad_weight, grad if ctx.needs_input_grad[2] else None, None, None, None
 
 
-class _NativeLoop(Loop):
+class NativeLoop(Loop):
+    rule = "pixels"
+
     def __init__(self, kernels: NativeKernels, state: Tensor) -> None:
         self._kernels = kernels
         self._state = kernels.padded(state).clone()
@@ -140,10 +145,10 @@ class _NativeLoop(Loop):
         flops = 90 * self._state.shape[3] * self._state.numel()
         return native.split_steps(steps, flops / (1000 if self._state.is_cuda else 1))
 
-    def _run(self, steps: int, average: bool, scored: Readout) -> None:
+    def _run(self, steps: int, average: bool, scored: Readout, *more: Any) -> None:
         if average and self.total is None:
             batch, height, width, _ = self._state.shape
             self.total = self._state.new_zeros(batch, 2, height, width, dtype=torch.float32)
             self.last = torch.zeros_like(self.total)
         readout = (self.total if average else None, self.last, self._open, *scored)
-        self._kernels.iterate(self._state, self._recall, readout, steps)
+        self._kernels.iterate(self._state, self._recall, readout, steps, *more)

@@ -1,13 +1,16 @@
 """EqR's steps without gradient on the kernels of csrc/cpu."""
 
 import torch
+from torch import Tensor
 
+from imr_fast.core.watch import Watch
 from imr_fast.kernels import native
-from imr_fast.kernels.eqr.loops import InPlaceLoop
+from imr_fast.kernels.eqr.loops import ScoringLoop
 from imr_fast.kernels.eqr.reference import Network, Pair
+from imr_fast.kernels.scoring import Tally
 
 
-class CpuLoop(InPlaceLoop):
+class CpuLoop(ScoringLoop):
     def __init__(self, network: Network, state: Pair, depth: int = 0) -> None:
         super().__init__(network, state, depth)
         self._build = native.cpu_build()[1]
@@ -20,7 +23,20 @@ class CpuLoop(InPlaceLoop):
         per_position = self._packed.numel() + 2 * positions * width * len(network.layers)
         self._flops = 2 * batch * positions * (network.low_updates + 1) * per_position
 
-    def run(self, steps: int, total: torch.Tensor | None) -> None:
+    def run(self, steps: int, total: Tensor | None) -> None:
+        self._run(steps, total, (*[None] * 7, 0, 0), None)
+
+    def run_scored(self, steps: int, tally: Tally, watch: Watch | None) -> None:
+        tensors = tally.head, tally.target, tally.predictions, tally.terms, *tally.scores
+        sizes = len(tally.head), tally.high.shape[1] - tally.target.shape[1]
+        self._run(steps, tally.total, (*tensors, *sizes), watch)
+        if watch is not None:
+            watch.row += steps
+
+    def _run(
+        self, steps: int, total: Tensor | None, scoring: tuple[object, ...], watch: Watch | None
+    ) -> None:
+        """`scoring` is EqrScoring of csrc/cpu/api.h, without its last field."""
         net = self.network
         for part in native.split_steps(steps, self._flops):
             self._build.run_eqr(
@@ -38,5 +54,7 @@ class CpuLoop(InPlaceLoop):
                 net.damping,
                 net.eps,
                 net.noise.scale,
+                (*scoring, part.start),
+                native.watching(watch, part.start),
                 torch.get_num_threads(),
             )

@@ -5,20 +5,22 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from imr_fast.core.watch import Watch
 from imr_fast.kernels.attention import ATTENTION
 from imr_fast.kernels.attention.buffers import Heads
 from imr_fast.kernels.attention.padding import padded_output, padded_qkv, padded_rotation
 from imr_fast.kernels.between import BETWEEN
 from imr_fast.kernels.between.reference import Weights
-from imr_fast.kernels.eqr.loops import InPlaceLoop
+from imr_fast.kernels.eqr.loops import ScoringLoop
 from imr_fast.kernels.eqr.reference import Network, Pair
 from imr_fast.kernels.graphs import Replayed
 from imr_fast.kernels.plan import choice
+from imr_fast.kernels.scoring import Tally
 from imr_fast.kernels.swiglu import MIXING, SWIGLU
 from imr_fast.kernels.workspace import Ending, SubLayer, Workspace
 
 
-class FusedLoop(InPlaceLoop):
+class FusedLoop(ScoringLoop):
     """Weights are packed and buffers allocated once. After that a step only launches."""
 
     def __init__(self, plan: str, network: Network, state: Pair, depth: int = 0) -> None:
@@ -34,6 +36,7 @@ class FusedLoop(InPlaceLoop):
         )
         self._no_total = high.new_empty(1, dtype=torch.float32)
         self._graphs = {average: Replayed(high) for average in (False, True)}
+        self._scored: tuple[Tally, Watch | None, Replayed] | None = None
 
     def _mixer(self, plan: str, work: Workspace, layers: list[list[Tensor]]) -> list[SubLayer]:
         sublayers = []
@@ -58,6 +61,20 @@ class FusedLoop(InPlaceLoop):
 
     def run(self, steps: int, total: Tensor | None) -> None:
         self._graphs[total is not None].run(partial(self.step, total), steps)
+
+    def run_scored(self, steps: int, tally: Tally, watch: Watch | None) -> None:
+        if self._scored is None or self._scored[0] is not tally or self._scored[1] is not watch:
+            self._scored = tally, watch, Replayed(tally.high)
+            self._score = self._choose().build(tally)
+
+        def scored_step() -> None:
+            self.step(tally.total)
+            self._score()
+            tally.row.add_(1)
+            if watch is not None:
+                watch.look(self)
+
+        self._scored[2].run(scored_step, steps)
 
     def step(self, total: Tensor | None) -> None:
         """One recurrent update. Nothing that it passes to a kernel changes with depth."""

@@ -2,18 +2,24 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from imr_fast.core.loop import Loop
+from imr_fast.core.loop import Loop, Scores
 from imr_fast.core.noise import START_STREAMS
 from imr_fast.core.state import wide
+from imr_fast.core.watch import Watch
 from imr_fast.kernels.eqr.reference import Kernels, Network, Pair
+from imr_fast.kernels.scoring import MOST_CLASSES, Tally
+from imr_fast.kernels.variants import Choice
 
 
 class InPlaceLoop(Loop):
     """`depth` counts the updates before this loop's first."""
+
+    observes_state = True
 
     def __init__(self, network: Network, state: Pair, depth: int = 0) -> None:
         self.network, self.depth = network, depth
@@ -27,15 +33,61 @@ class InPlaceLoop(Loop):
     def first_stream(self, depth: int) -> int:
         return START_STREAMS + depth * (self.network.low_updates + 1)
 
+    def _sum(self) -> Tensor:
+        if self.total is None:
+            self.total = torch.zeros_like(self.state[0], dtype=wide(self.state[0].dtype))
+        return self.total
+
     def advance(self, steps: int, *, average: bool = True) -> None:
         if not steps:
             return
-        if average and self.total is None:
-            self.total = torch.zeros_like(self.state[0], dtype=wide(self.state[0].dtype))
-        self.run(steps, self.total if average else None)
+        self.run(steps, self._sum() if average else None)
         self.depth += steps
         if average:
             self.last = self.state[0]
+
+
+class ScoringLoop(InPlaceLoop):
+    """It can also apply the head after each update, and score both readouts."""
+
+    _tally: Tally | None = None
+    _scored_to = -1  # the depth of the tally's predictions
+
+    def take_head(self, head: Tensor, choose: Callable[[], Choice]) -> None:
+        """`choose` picks the scoring's variant, which is checked only if it is needed."""
+        self._head, self._choose = head.detach(), choose
+        self.rule = "classes" if len(head) <= MOST_CLASSES else None
+
+    @abc.abstractmethod
+    def run_scored(self, steps: int, tally: Tally, watch: Watch | None) -> None:
+        """Take `steps` updates in place, for the tally's rows from 0."""
+
+    def score(self, steps: int, target: Tensor, terms: Tensor) -> Scores:
+        return self.score_watched(steps, target, terms, None)
+
+    def score_watched(
+        self, steps: int, target: Tensor, terms: Tensor, watch: Watch | None
+    ) -> Scores:
+        high, has_started = self.state[0], self.total is not None
+        total, tally = self._sum(), self._tally
+        # A graph needs all of it in one place.
+        if tally is None or len(tally.scores.flags) < steps:
+            self._scored_to, head = -1, self._head.to(total.dtype).contiguous()
+            before = target.new_full((*target.shape, 2), -1, dtype=torch.int32)
+            known, ahead = (terms.new_empty(each.shape) for each in (target, terms))
+            scores, row = Scores.zeros(high, max(64, steps), len(high)), terms.new_zeros(1)
+            self._tally = tally = Tally(high, total, head, known, before, ahead, row, scores)
+        if has_started and self._scored_to != self.depth:
+            both = torch.stack([total, high.to(total.dtype)], 2)[:, -target.shape[1] :]
+            with torch.autocast(high.device.type, enabled=False):
+                tally.predictions.copy_((both @ tally.head.T).argmax(-1))
+        tally.target.copy_(target)
+        tally.terms.copy_(terms)
+        torch._foreach_zero_([tally.row, *tally.scores])
+        self.run_scored(steps, tally, watch)
+        self._scored_to = self.depth = self.depth + steps
+        self.last = high
+        return Scores(*(values.narrow_copy(0, 0, steps) for values in tally.scores))
 
 
 class ReferenceLoop(InPlaceLoop):

@@ -3,19 +3,21 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from imr_fast.core.devices import can_read
 from imr_fast.core.dynamics import Dynamics
 from imr_fast.core.loop import Loop
 from imr_fast.core.noise import Noise
 from imr_fast.core.reasoner import Role
-from imr_fast.engine.rollout import can_read
 from imr_fast.errors import InputError
 from imr_fast.kernels import backends, eqr
+from imr_fast.kernels.eqr.loops import ScoringLoop
 from imr_fast.kernels.eqr.reference import Network, Pair
 from imr_fast.kernels.noise import normal, truncate
 from imr_fast.kernels.plan import backend_of
@@ -42,6 +44,7 @@ class EqR(Model):
             raise InputError(f"EqR has no size {unknown[0]!r}; it has {', '.join(known)}")
         self.config = config = dataclasses.replace(PRESETS[preset], **sizes)
         self.noise = config.noise
+        self._input_tokens = config.tokens
         self._starts_at_random = not config.stored_start
         self._finetune_preset = "sudoku-finetune" if config.mixing == "mixer" else "maze-finetune"
         self.embedding = matrix(config.tokens, config.width)
@@ -135,4 +138,10 @@ class _Dynamics(Dynamics):
         return state[0][:, self._model.config.prefix :]
 
     def loop(self, state: Pair) -> Loop:
-        return eqr.loop(self._plan, self._network, state)
+        loop = eqr.loop(self._plan, self._network, state)
+        if isinstance(loop, ScoringLoop):
+            like, head = self._network.injected, self._model.head
+            # No kernel is compiled for the number of positions.
+            sizes = 81, like.shape[2], len(head)
+            loop.take_head(head, partial(backends.choose_one, "scoring", self.backend, like, sizes))
+        return loop

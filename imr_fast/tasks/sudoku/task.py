@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from imr_fast.data.dataset import IGNORE
@@ -30,10 +31,14 @@ class Sudoku(RuledTask):
     def is_valid(self, x: Tensor, prediction: Tensor) -> bool:
         return grids.is_solution(x.numpy() - 1, prediction.numpy() - 1)
 
-    def augment(self, x: Tensor, target: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        cells, digits = grids.symmetry(math.isqrt(len(x)), rng)
-        tokens = torch.from_numpy(np.concatenate([[0], digits + 1, [IGNORE]]))
-        return tokens[x[cells]], tokens[target[cells].clamp(min=IGNORE)]
+    def augment_all(
+        self, x: Tensor, target: Tensor, rngs: list[np.random.Generator]
+    ) -> tuple[Tensor, Tensor]:
+        drawn = [grids.symmetry(math.isqrt(x.shape[1]), rng) for rng in rngs]
+        cells, digits = (torch.from_numpy(np.stack(each)) for each in zip(*drawn, strict=True))
+        tokens = F.pad(digits + 1, (1, 0))
+        x, target = x.gather(1, cells), target.gather(1, cells)
+        return tokens.gather(1, x), tokens.gather(1, target.clamp(min=0)).where(target >= 0, IGNORE)
 
     def groups(self, x: Tensor, target: Tensor) -> dict[str, Any]:
         return {"size": math.isqrt(len(x))}

@@ -1,0 +1,45 @@
+"""Using a GPU without making the host wait for it."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_thread = threading.local()
+
+
+def upload(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
+    """A copy from pageable memory would wait for all queued work, and one from pinned does not."""
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether a check may look at the values: not while a graph is compiled or captured."""
+    if torch.compiler.is_compiling() or tensor.is_meta:
+        return False
+    return not (getattr(_thread, "unread", False) or is_capturing(tensor.device))
+
+
+@contextlib.contextmanager
+def unread() -> Iterator[None]:
+    """For inputs that were checked on the host."""
+    before, _thread.unread = getattr(_thread, "unread", False), True
+    try:
+        yield
+    finally:
+        _thread.unread = before
+
+
+def mark(device: torch.device) -> torch.cuda.Event | None:
+    """The end of the work that is queued so far."""
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None

@@ -1,0 +1,190 @@
+"""Evaluation that leaves the work of each depth to the kernels, and reads a window late."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import imr_fast
+from imr_fast.core import trees
+from imr_fast.core.answers import Answers
+from imr_fast.engine.trajectory import Trajectory
+from imr_fast.evaluation import schedule
+from imr_fast.evaluation.job import Job
+from imr_fast.evaluation.options import Options
+from imr_fast.evaluation.scoring import Scorer
+from imr_fast.evaluation.solving import solve_batch
+from imr_fast.kernels.eqr import fused_loop
+from imr_fast.tasks.mazes.task import Pixels
+from imr_fast.tasks.sources import load_data
+from imr_fast.tasks.sudoku.task import Sudoku
+from tests import outside, recording
+from tests.helpers import DEVICE, DT32, batch_for, lively_dt, small_eqr
+from tests.kernels.conftest import quicker_interpreter  # noqa: F401
+
+STOPPING = {"early_stop": True, "window": 5, "depth": 63}
+
+
+def contracting(mixing="mixer", **sizes):
+    model = small_eqr(mixing, cells=16, **sizes)
+    with torch.no_grad():
+        model.embedding.mul_(5)
+        model.halt_bias.zero_()
+        for weight in model.layers.parameters():
+            weight.mul_(0.6)
+    return model
+
+
+def tokens(count):
+    """With cells that are not scored, and an example that has none."""
+    x, y = torch.randint(6, (2, count, 16), generator=torch.Generator().manual_seed(1))
+    y[:, ::3], y[1] = -1, -1
+    return x, y
+
+
+def assert_same_reports(found, truth):
+    ours, theirs = (
+        [dataclasses.replace(r, residual=0) for r in each.rows] for each in (found, truth)
+    )
+    assert ours == theirs
+    residuals = ([row.residual for row in each.rows] for each in (found, truth))
+    assert next(residuals) == pytest.approx(next(residuals), rel=1e-3, abs=1e-5)
+    assert (found["accuracy"], found["cell_accuracy"]) == (
+        truth["accuracy"],
+        truth["cell_accuracy"],
+    )
+    for readout in ("mean", "last"):
+        assert found["loss"][readout] == pytest.approx(truth["loss"][readout], rel=1e-4)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_further_depth_takes_under_two_operators_and_a_window_one_read(plain):
+    model, data = imr_fast.load("sudoku-small"), load_data("sudoku", "test", 2)
+    if plain:
+        data = tuple(each.flip(1).roll(1, 1) for each in data.parts[0].batch([0, 1]))
+    (operators, reads), (more_operators, more_reads) = (
+        recording.counted(lambda: imr_fast.run_evaluation(model, data, depth=depth))  # noqa: B023
+        for depth in (150, 250)
+    )
+    assert more_operators - operators <= 100 and more_reads - reads == 2
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ({}, {"depth": 80, "window": 9}),
+        ({"mixing": "attention", "prefix": 0}, {"depth": 20, "burn_in": 7, "window": 3}),
+        ({"prefix": 11}, {**STOPPING, "batch": 3, "burn_in": 6}),
+        ({}, {"depth": 23, "window": 5, "noise": 0.2, "restarts": 2, "halt": True, "batch": 3}),
+    ],
+)
+def test_the_native_loop_scores_as_plain_pytorch_does(two_threads, sizes, options):
+    model = contracting(**sizes)
+    fused, plain = (
+        imr_fast.run_evaluation(model, tokens(5), backend=backend, **options)
+        for backend in ("native", "reference")
+    )
+    assert_same_reports(fused, plain)
+    assert fused["stopped_examples"] or len(options) < 4
+
+
+@pytest.mark.parametrize("name", ["eqr", "dt"])
+def test_the_native_watch_equals_the_plain_one(two_threads, monkeypatch, name):
+    """Three examples, so that the threads share one, and a native call for each step."""
+    monkeypatch.setattr("imr_fast.kernels.native.FLOPS_PER_CALL", 1)
+    model = contracting() if name == "eqr" else lively_dt(16)
+    x, task = batch_for(model), imr_fast.Task() if name == "eqr" else Pixels()
+    job = Job(model, task, Options(early_stop=True, window=5))
+    answers, found = Answers(task, x, model.predict(model(x, depth=1).mean_logits, x)), []
+    for backend in ("native", "reference"):
+        with torch.no_grad():
+            trajectory = Trajectory(model, x, seeds=torch.arange(3), backend=backend)
+            scorer = Scorer(job, trajectory, answers, job.rule)
+            for _ in range(2):
+                scorer.watch.begin(trajectory.state)
+                scorer.run(2, scorer.watch), scorer.run(3, scorer.watch)
+        assert scorer.is_fused == (backend == "native")
+        found.append(trees.tensors((scorer.watch.norms, scorer.watch.sums, scorer.watch.observed)))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_a_target_past_the_classes_and_an_overflow(backend):
+    model, (x, y) = contracting(), tokens(3)
+    x[:2], x[2, 0], y[0, 1] = x[:2].clamp(max=4), 5, 9
+    model.embedding.data[5] = torch.nan
+    with pytest.warns(RuntimeWarning, match="1 of 3"):
+        report = imr_fast.run_evaluation(model, (x, y), depth=130, backend=backend)
+    assert [row.updates for row in report.rows] == [130, 130, 30]
+    assert report["loss"]["mean"][-1] is None
+
+
+@pytest.mark.kernel
+def test_the_triton_loop_scores_as_plain_pytorch_does():
+    model = contracting(low_updates=1, width=16).to(DEVICE)
+    depth = 4 if DEVICE == "cpu" else 100
+    options = {"depth": depth, "window": depth // 2, "burn_in": 1, "early_stop": True}
+    fused, plain = (
+        imr_fast.run_evaluation(model, tokens(2), backend=backend, **options)
+        for backend in ("triton", "reference")
+    )
+    assert_same_reports(fused, plain)
+
+
+def test_a_recorded_window_of_the_fused_loop(monkeypatch):
+    """Its operations run on their references here, which a recording can see."""
+
+    class Recorded:
+        def __init__(self, state):
+            self.graph = None
+
+        def run(self, launches, times):
+            for _ in range(times):
+                self.graph = self.graph or recording.Recording(launches)
+                self.graph.replay()
+
+    model, options = contracting(), {**STOPPING, "batch": 3, "noise": 1e-4}
+    plain = imr_fast.run_evaluation(model, tokens(5), backend="reference", **options)
+    recording.stand_in(monkeypatch)
+    monkeypatch.setattr(fused_loop, "Replayed", Recorded)
+    monkeypatch.setattr(
+        "imr_fast.kernels.eqr.loop", lambda plan, *given: fused_loop.FusedLoop(plan, *given)
+    )
+    found = imr_fast.run_evaluation(model, tokens(5), backend="reference", **options)
+    assert_same_reports(found, plain)
+    assert found["stopped_examples"] == 5
+
+
+@pytest.mark.parametrize("options", [{"depth": 25}, {"early_stop": True, "depth": 73}])
+def test_reading_late_changes_nothing_and_batches_shrink_by_halves(graphed, monkeypatch, options):
+    model, sizes, advance = imr_fast.load(DT32, device=graphed.device), [], schedule.advance
+    monkeypatch.setattr(schedule, "advance", lambda *a: sizes.append(len(a[1])) or advance(*a))
+    options = {"limit": 9, "batch": 6, "window": 5, **options}
+    late = imr_fast.run_evaluation(model, "dt-mazes:size=5", **options)
+    assert set(sizes) <= {6, 3, 2, 1}
+    graphed.off()
+    assert_same_reports(late, imr_fast.run_evaluation(model, "dt-mazes:size=5", **options))
+    assert not late["early_stop"] or len({row.updates for row in late.rows}) > 2
+
+
+@pytest.mark.parametrize("options", [{}, {"early_stop": True, "noise": 1e-3, "batch": 3}])
+def test_a_module_is_evaluated_on_its_graphs(graphed, options):
+    module, data = outside.module().to(graphed.device), outside.running_maxima(5)
+    found = imr_fast.run_evaluation(module, data, depth=150, window=20, burn_in=3, **options)
+    graphed.off()
+    truth = imr_fast.run_evaluation(module, data, depth=150, window=20, burn_in=3, **options)
+    assert_same_reports(found, truth)
+    assert graphed.replays > 20 and found["startup_seconds"] > 0 == truth["startup_seconds"]
+
+
+def test_solving_a_check_late_gives_the_same_answers(graphed):
+    model = imr_fast.load("sudoku-small", device=graphed.device)
+    x = load_data("sudoku:givens=33", "test", 5).parts[0].batch(slice(None))[0]
+
+    def attempts():
+        found = solve_batch(model, Sudoku(), x, 40, 0)
+        return [(each.valid, each.depth, each.prediction.tolist()) for each in found]
+
+    late = attempts()
+    graphed.off()
+    assert late == attempts() and len({depth for _, depth, _ in late}) > 1
