@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import rows
 from benchmarks.devices import DryRun, Gpu
-from benchmarks.gpu_cases import CASES
+from benchmarks.gpu_jobs import CASES
 
 
 def warm_up(case, device):
@@ -42,6 +42,8 @@ def warm_up(case, device):
         facts = {"plain": True, "pieces": case.pieces.get(name, 1)}
         enter(name, work, **facts)
         enter(f"{name}, graph", work, graph=True, **facts)
+    for name, work in case.rivals.items():
+        enter(name, work, plain=True)
     return paths, figures
 
 
@@ -65,6 +67,7 @@ def race(case, device, rounds):
             "failed_baselines": failed,
             "target": case.targets.get(name),
             "most_gb": case.most_gb,
+            "most_ms": case.most_ms,
         }
     return figures
 
@@ -82,7 +85,9 @@ def line(path, row):
         if row["failed_baselines"]:
             text += " (NOT every baseline ran)"
         if row["target"]:
-            text += f"; target {row['target']}×: {verdict(row['ratio'] >= row['target'])}"
+            text += f"; target {row['target']:.3g}×: {verdict(row['ratio'] >= row['target'])}"
+        if row["most_ms"]:
+            text += f"; target {row['most_ms']} ms: {verdict(row['ms'] <= row['most_ms'])}"
         if row["most_gb"]:
             text += f"; {row['peak_gb']:.1f} GB, at most {row['most_gb']}: "
             text += verdict(row["peak_gb"] <= row["most_gb"])

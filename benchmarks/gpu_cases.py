@@ -34,9 +34,11 @@ class Case:
     targets: dict[str, float] = field(default_factory=dict)  # by backend
     most_gb: float | None = None
     pieces: dict[str, int] = field(default_factory=dict)  # micro-batches, by plain path
+    rivals: dict[str, Callable] = field(default_factory=dict)  # baselines that no graph can hold
+    most_ms: float | None = None
 
 
-def _dtype(device, half):
+def dtype_on(device, half):
     return torch.float32 if device.name == "cpu" else half
 
 
@@ -45,7 +47,7 @@ def _backward(logits):
 
 
 def _eqr(device, task, batch):
-    dry, dtype = device.name == "cpu", _dtype(device, torch.bfloat16)
+    dry, dtype = device.name == "cpu", dtype_on(device, torch.bfloat16)
     sizes = {"width": 16, "heads": 2, "layers": 1, "low_updates": 1} if dry else {}
     model = imr_fast.EqR(task, **sizes).compute_in(dtype).to(device.name).eval()
     batch, cells = (4, 81) if dry else (batch, CELLS[task])
@@ -96,7 +98,7 @@ def eqr_training(task, target, device):
 
 def _dt(device, size, count, half):
     width, count = (8, 1) if device.name == "cpu" else (128, count)
-    model = imr_fast.DeepThinking(width).compute_in(_dtype(device, half)).to(device.name).eval()
+    model = imr_fast.DeepThinking(width).compute_in(dtype_on(device, half)).to(device.name).eval()
     x = load_data(f"ood-mazes:{size}", "test", count).parts[0].batch(slice(None))[0]
     return model, x.to(device.name)
 

@@ -36,7 +36,7 @@ def commands(stage, seconds, results, cases):
     """The arguments of Python for each process of a stage, by name."""
     if stage == "benchmarks":
         # Imported late, since the package may lack what `main` checks for.
-        from benchmarks.gpu_cases import CASES
+        from benchmarks.gpu_jobs import CASES
 
         # A process for each, so that a fault or a full card ends only one case.
         names = in_order_of_need(cases or CASES, results)

@@ -1,5 +1,7 @@
 """What the streamed analyses add to a bare rollout. A target of 0.91× is 10% more time."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -28,4 +30,36 @@ def test_overhead(race, name):
         count * depth,
         1 / 1.1,
         rivals={"plain rollout": lambda: model(x, depth=depth)},
+    )
+
+
+@pytest.mark.parametrize("count", [2, 200])
+def test_a_small_model(race, count):
+    model, data = imr_fast.load("sudoku-small"), load_data("sudoku", "test", count)
+    x = data.parts[0].batch(slice(None))[0]
+    race(
+        f"Analyses, sudoku-small, batch {count}, depth 1,000, CPU",
+        "run_evaluation",
+        lambda: imr_fast.run_evaluation(model, data, depth=1000),
+        count * 1000,
+        1 / 1.15,
+        rounds=15 if count == 2 else 1,
+        rivals={"plain rollout": lambda: model(x, depth=1000)},
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "source"), [("sudoku-small", "sudoku"), ("dt-maze-small", "ood-mazes:9")]
+)
+def test_early_stopping_where_nothing_stops(race, name, source):
+    """No example stops within its burn-in, but all that the rule needs is computed."""
+    model, data = imr_fast.load(name), load_data(source, "test", 8)
+    evaluate = partial(imr_fast.run_evaluation, model, data, depth=300, burn_in=299)
+    race(
+        f"Early stopping where nothing stops, {name}, CPU",
+        "early_stop",
+        partial(evaluate, early_stop=True),
+        8 * 300,
+        1 / 1.05,
+        rivals={"plain evaluation": evaluate},
     )

@@ -9,7 +9,8 @@ import torch
 
 from benchmarks import gpu, gpu_check, rows
 from benchmarks.devices import DryRun, Gpu
-from benchmarks.gpu_cases import CASES, TRAINING_BYTES, Case, micro_batches
+from benchmarks.gpu_cases import TRAINING_BYTES, Case, micro_batches
+from benchmarks.gpu_jobs import CASES, JOBS
 from tests.helpers import ROOT
 
 RESULTS = Path("results.jsonl")
@@ -26,7 +27,8 @@ def test_a_dry_run_of_every_case(capsys):
     found = rows.read(RESULTS)
     for name in CASES:
         paths = {row["path"]: row for row in found if row["case"] == name}
-        assert {"auto", "eager", "eager, graph", "compiled", "compiled, graph"} <= paths.keys()
+        usual = {"auto", "eager", "eager, graph", "compiled", "compiled, graph"}
+        assert usual <= paths.keys() or (name in JOBS and name != "job-dt-update")
         best = min(row["ms"] for row in paths.values() if row["plain"])
         assert paths["auto"]["ratio"] == best / paths["auto"]["ms"]
     assert any(row.get("pieces", 1) > 1 for row in found)
