@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import ninja
@@ -28,15 +29,51 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mfma"]
 
+# As PyTorch's own build reads them. Longer names come first.
 GENERATIONS = {
-    "Pascal": "6.0",
-    "Volta": "7.0",
-    "Turing": "7.5",
+    "Kepler+Tesla": "3.7",
+    "Maxwell+Tegra": "5.3",
+    "Volta+Tegra": "7.2",
+    "Ampere+Tegra": "8.7",
+    "Blackwell+Tegra": "11.0",
+    "Kepler": "3.5+PTX",
+    "Maxwell": "5.2+PTX",
+    "Pascal": "6.1+PTX",
+    "Volta": "7.0+PTX",
+    "Turing": "7.5+PTX",
     "Ampere": "8.0;8.6+PTX",
     "Ada": "8.9+PTX",
     "Hopper": "9.0+PTX",
-    "Blackwell": "10.0;12.0+PTX",
+    "Blackwell": "10.0;10.3;12.0;12.1+PTX",
+    "Rubin": "10.7+PTX",
 }
+
+
+def warn(message: str) -> None:
+    print(f"imr_fast: warning: {message}", file=sys.stderr)
+
+
+def output_of(command: list[str]) -> str:
+    """Empty if the program fails or is not there."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+
+
+def can_build(command: list[str], name: str, source: str) -> bool:
+    """Tells a broken tool from a mistake in our own source, which must fail the install."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, name).write_text(source)
+        output_of([*command, str(Path(folder, name)), "-o", str(Path(folder, "built"))])
+        return Path(folder, "built").exists()
+
+
+def compiler_works() -> bool:
+    flags = shlex.split(f"{os.environ.get('CXXFLAGS', '')} {os.environ.get('LDFLAGS', '')}")
+    command = [*COMPILER, *FLAGS, *flags, f"-I{sysconfig.get_path('include')}", "-shared"]
+    source = "#include <Python.h>\n#include <optional>\nstd::optional<int> probe;\n"
+    return can_build(command, "probe.cpp", source)
 
 
 def openmp_flags() -> list[str]:
@@ -56,29 +93,47 @@ def find_nvcc() -> str | None:
     if os.environ.get("IMR_FAST_CUDA") == "0":
         return None
     home = os.environ.get("CUDA_HOME")
-    return (home and shutil.which("nvcc", path=Path(home, "bin"))) or shutil.which("nvcc")
+    nvcc = (home and shutil.which("nvcc", path=Path(home, "bin"))) or shutil.which("nvcc")
+    if nvcc and not can_build([nvcc, "-std=c++17", "-c"], "probe.cu", "__global__ void f() {}\n"):
+        warn(f"{nvcc} cannot compile anything, so the CUDA kernels are left out")
+        return None
+    return nvcc
+
+
+def listed_architectures() -> list[tuple[str, bool]] | None:
+    """Those of TORCH_CUDA_ARCH_LIST, each with whether it asks for PTX. None leaves it to us."""
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+    if listed.lower() in ("native", "auto"):
+        cards = output_of(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"])
+        listed = ";".join(f"{card}+PTX" for card in re.findall(r"\d+\.\d", cards))
+    if listed.lower() in ("", "all", "common"):
+        return None
+    for name, numbers in GENERATIONS.items():
+        listed = listed.replace(name, numbers)
+    words = [word for word in re.split(r"[;,\s]+", listed) if word]
+    entries = [re.fullmatch(r"(?:sm_)?(\d+)\.?(\d[af]?)(\+PTX)*", word) for word in words]
+    if not all(entries):
+        raise SystemExit(f"imr_fast: cannot read TORCH_CUDA_ARCH_LIST={listed!r}")
+    return [(entry[1] + entry[2], bool(entry[3])) for entry in entries if entry]
 
 
 def cuda_targets(nvcc: str) -> list[str]:
     """-gencode flags for TORCH_CUDA_ARCH_LIST, or else for each generation that nvcc knows."""
-    if listed := os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip():
-        for name, numbers in GENERATIONS.items():
-            listed = listed.replace(name, numbers)
-        entries = [
-            re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", e) for e in re.split("[; ,]+", listed) if e
-        ]
-        if not all(entries):
-            raise SystemExit(f"imr_fast: cannot read TORCH_CUDA_ARCH_LIST={listed!r}")
-        wanted = [(m[1] + m[2] + m[3], bool(m[4])) for m in entries if m and int(m[1]) >= 8]
-    else:
-        known = subprocess.check_output([nvcc, "--list-gpu-arch"], text=True)
-        majors = sorted({int(n) // 10 * 10 for n in re.findall(r"\d+", known) if int(n) >= 80})
+    known = [int(n) for n in re.findall(r"\d+", output_of([nvcc, "--list-gpu-arch"]))]
+    majors = sorted({number // 10 * 10 for number in known if number >= 80})
+    if (wanted := listed_architectures()) is None:
         wanted = [(str(major), major == majors[-1]) for major in majors]
-    return [
-        f"-gencode=arch=compute_{arch},code={kind}_{arch}"
-        for arch, ptx in wanted
-        for kind in ("sm", "compute")[: 1 + ptx]
-    ]
+    targets = []
+    for arch, ptx in wanted:
+        if (number := int(arch.rstrip("af"))) < 80:
+            # Older PTX is there for the newer cards, and ours begin at sm_80.
+            targets += [("80", "compute")] * ptx
+        elif number in known:
+            targets += [(arch, kind) for kind in ("sm", "compute")[: 1 + ptx]]
+        elif majors:
+            warn(f"this nvcc does not know sm_{arch}, which gets PTX of an older generation")
+            targets.append((str(max([80, *(m for m in majors if m < number)])), "compute"))
+    return [f"-gencode=arch=compute_{a},code={kind}_{a}" for a, kind in dict.fromkeys(targets)]
 
 
 def builds_hopper(nvcc: str, targets: list[str]) -> bool:
@@ -148,8 +203,12 @@ class NinjaBuild(build_ext):
         shutil.copy(folder / "native.so", target)
 
 
-if shutil.which(COMPILER[0]):
-    setup(ext_modules=[Extension("imr_fast._native", [])], cmdclass={"build_ext": NinjaBuild})
-else:
-    print(f"imr_fast: no C++ compiler ({COMPILER[0]}), so the native backend is left out")
-    setup()
+if __name__ == "__main__":
+    if compiler_works():
+        setup(ext_modules=[Extension("imr_fast._native", [])], cmdclass={"build_ext": NinjaBuild})
+    else:
+        warn(
+            f"{shlex.join(COMPILER)} cannot build a C++17 extension with Python.h, so the native "
+            "backend is left out"
+        )
+        setup()

@@ -1,9 +1,12 @@
 """The few collectives that training and evaluation need. With one process they do nothing."""
 
+import atexit
 import contextlib
 import datetime
 import importlib
 import os
+import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -16,6 +19,7 @@ from torch import Tensor
 from imr_fast.errors import BackendError, InputError
 
 T = TypeVar("T")
+_is_ours = _failed = False  # of the process group
 # For a caller's own group, where that has only NCCL.
 _of_hosts: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -32,27 +36,67 @@ def world_size() -> int:
     return dist.get_world_size() if _active() else 1
 
 
+def _own_device(device: torch.device) -> torch.device:
+    if device.type != "cuda" or int(os.environ.get("LOCAL_WORLD_SIZE", 0)) == 1:
+        return device
+    own = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    if own.index >= torch.cuda.device_count():
+        raise InputError(f"process {own.index} has no GPU of its own; lower --nproc-per-node")
+    if own.index == 0 and device.index:
+        warnings.warn(
+            f"under torchrun, process N takes cuda:N and not {device}; choose the cards with "
+            "CUDA_VISIBLE_DEVICES",
+            stacklevel=2,
+        )
+    return own
+
+
+def _leave() -> None:
+    """After an error the others may never come, and NCCL would wait for them."""
+    if _active() and not _failed and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
+
+
+def has_failed() -> bool:
+    """Whether this process has left work that the others may still be waiting in."""
+    return _failed and _active()
+
+
 @contextlib.contextmanager
-def joined(device: torch.device) -> Iterator[torch.device]:
-    """Under torchrun, join its process group. Yields this process's device."""
-    if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1 or _active():
+def joined(device: torch.device, *, keep_device: bool = False) -> Iterator[torch.device]:
+    """Under torchrun, join its process group, until the process ends. Yields this one's device.
+
+    A caller's own group is used as it is.
+    """
+    global _failed, _is_ours
+    is_launched = "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if not is_launched or (_active() and not _is_ours):
         yield device
         return
+    device = device if keep_device else _own_device(device)
     if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    # Optimizers import this module, whose default arguments would keep the group alive. Its
-    # threads would then outlive the interpreter, and now and then abort a finished run.
-    importlib.import_module("torch.distributed.nn")
-    # Ranks finish a deep evaluation hours apart.
-    timeout = datetime.timedelta(days=7)
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout
-    )
+    if not _active():
+        # Optimizers import this module, whose default arguments would keep the group alive. Its
+        # threads would then outlive the interpreter, and now and then abort a finished run.
+        importlib.import_module("torch.distributed.nn")
+        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        # Ranks finish a deep evaluation hours apart.
+        timeout = datetime.timedelta(days=7)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=timeout)
+        _is_ours = True
+        atexit.register(_leave)
     try:
         yield device
-    finally:
-        dist.destroy_process_group()
+    except BaseException:
+        _failed = True
+        raise
+    _failed = False
+
+
+def check_same(what: str, value: object) -> None:
+    if any(other != value for other in gather(value)):
+        raise InputError(f"the processes differ in their {what}, so their results cannot be joined")
 
 
 def add_up(tensor: Tensor) -> Tensor:

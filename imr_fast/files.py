@@ -3,15 +3,65 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import time
-from collections.abc import Iterator
+import urllib.parse
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from imr_fast.errors import InputError
 
 PARTIAL = ".partial"
+LOCK = ".imr_fast.lock"
+_HUB = re.compile(
+    r"hf://(?:(model|dataset|space)s/)?([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?"
+)
+
+
+def path_of(name: str | os.PathLike[str]) -> Path:
+    """With ~ as the home folder, also where no shell has seen it."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path raises for an unknown user)
+
+
+def begins_with(path: Path, mark: bytes, within: int = 1024) -> bool:
+    """Whether `mark` is among a file's first bytes."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return mark in file.read(within)
+
+
+def refuse_to_replace(paths: Iterable[Path], is_ours: Callable[[Path], bool]) -> None:
+    for path in paths:
+        if path.exists() and not is_ours(path):
+            raise InputError(
+                f"{path}: would be replaced, and imr_fast did not write it; move it, or choose "
+                "another output folder"
+            )
+
+
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Be the only command that writes to a folder. If it is new and stays empty, it goes again."""
+    import filelock
+
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"{folder}: is in use by another command that is still running") from None
+    try:
+        yield
+    finally:
+        (folder / LOCK).unlink(missing_ok=True)
+        lock.release()
+        with contextlib.suppress(OSError):
+            for path in made:
+                path.rmdir()
 
 
 @contextlib.contextmanager
@@ -63,17 +113,27 @@ def unused_folder(label: str) -> Path:
     return Path("runs", f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
-def download(address: str, repo_type: str = "model") -> Path:
-    """The cached copy of hf://owner/repo/file."""
+def download(address: str, *, folders: bool = False) -> Path:
+    """The cached copy of hf://[datasets/]owner/repo[@revision]/file.
+
+    With `folders`, an address whose last part has no suffix stands for all that is in it.
+    """
     import huggingface_hub
 
-    parts = address.removeprefix("hf://").split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise InputError(f"{address}: expected hf://owner/repo/file")
-    try:
-        return Path(
-            huggingface_hub.hf_hub_download("/".join(parts[:2]), parts[2], repo_type=repo_type)
+    if not (parts := _HUB.fullmatch(address)) or not (parts[4] or folders):
+        raise InputError(
+            f"{address}: expected hf://owner/repo/file, or hf://datasets/owner/repo@revision/file"
         )
+    kind, repo, revision, name = parts.groups("")
+    options: dict[str, Any] = {"repo_type": kind or "model"}
+    options |= {"revision": urllib.parse.unquote(revision)} if revision else {}
+    try:
+        if folders and not Path(name).suffix:
+            wanted = [f"{name.rstrip('/')}/*"] if name else None
+            return Path(
+                huggingface_hub.snapshot_download(repo, allow_patterns=wanted, **options), name
+            )
+        return Path(huggingface_hub.hf_hub_download(repo, name, **options))
     except Exception as error:  # the client's errors differ from release to release
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(f"{address}: could not be downloaded ({cause})") from error

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, as a request to stop at the next safe moment."""
+"""Ctrl-C, SIGTERM and their relatives, as a request to stop at the next safe moment."""
 
 import contextlib
 import os
@@ -6,6 +6,17 @@ import signal
 import threading
 from collections.abc import Iterator
 from typing import Any, Self
+
+# Schedulers warn with the first, and a lost terminal sends the second.
+_FURTHER = [
+    getattr(signal, name) for name in ("SIGUSR1", "SIGHUP", "SIGQUIT") if hasattr(signal, name)
+]
+
+
+def _is_free(number: int) -> bool:
+    """Not if nohup ignores it, or the caller has a use for it."""
+    handler = signal.getsignal(number)
+    return handler == signal.SIG_DFL or isinstance(getattr(handler, "__self__", None), StopRequest)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -50,7 +61,9 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         on_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        numbers = (
+            (signal.SIGINT, signal.SIGTERM, *filter(_is_free, _FURTHER)) if on_main_thread else ()
+        )
         self._handlers = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 

@@ -22,6 +22,7 @@ def test_python_code(page, capsys):
     assert capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_readmes_commands(command):
     lines = [line for block in blocks(PAGES[0], "sh") for line in block.splitlines()]
     # doctor has a test of its own.

@@ -18,6 +18,7 @@ def test_the_transformer_solves_longer_inputs_by_running_deeper():
     assert curve["mean"][-1] > curve["mean"][5] + 0.2
 
 
+@pytest.mark.slow
 def test_the_image_classifier():
     report = run("image_classifier.py", steps=200, examples=80)
     assert report["metrics"]["top two"]["mean"][-1] >= report["accuracy"]["mean"][-1] > 0.7

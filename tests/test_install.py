@@ -57,7 +57,12 @@ def test_a_wheel_from_a_git_url(clone):
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
         subprocess.run(["git", *command], cwd=clone, check=True, capture_output=True)
     built = pip(
-        "wheel", f"git+{clone.as_uri()}", "-w", "wheels", TORCH_CUDA_ARCH_LIST="7.5;8.0+PTX"
+        "wheel",
+        f"git+{clone.as_uri()}",
+        "-w",
+        "wheels",
+        TORCH_CUDA_ARCH_LIST="7.5+PTX",
+        CXXFLAGS="-O0",
     )
     assert built.returncode == 0, built.stderr
     assert pip("install", *Path("wheels").iterdir(), "--target", "site").returncode == 0
@@ -67,8 +72,9 @@ def test_a_wheel_from_a_git_url(clone):
     assert has_cuda.strip() == str(bool(shutil.which("nvcc")))
 
 
-def test_with_no_compiler_the_reference_backend_works(clone):
-    assert pip("install", clone, "--target", "site", CXX="no-such-compiler").returncode == 0
+def test_with_a_broken_compiler_the_reference_backend_works(clone):
+    done = pip("install", "-v", clone, "--target", "site", CXX="false")
+    assert done.returncode == 0 and "native backend is left out" in done.stderr
     assert backend_of_an_evaluation() == "reference"
     assert "without a C++ compiler" in installed(
         "-c", "import imr_fast.cli.doctor as d; print(d.machine())"

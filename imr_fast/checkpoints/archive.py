@@ -74,6 +74,9 @@ def read_archive(path: Path) -> Any:
             unpacked = sum(entry.file_size for entry in archive.infolist())
             if unpacked > MAX_EXPANSION * path.stat().st_size + 2**24:
                 raise ValueError(f"it would unpack to {unpacked:,} bytes")
+            if not any(entry.CRC for entry in archive.infolist()):  # torch can leave them out
+                for entry in archive.infolist():
+                    del entry.CRC
             pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
             if len(pickles) != 1:
                 raise ValueError("it is a zip file that torch.save did not write")

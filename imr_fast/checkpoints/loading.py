@@ -11,24 +11,30 @@ from imr_fast.checkpoints import own
 from imr_fast.checkpoints.archive import read_archive
 from imr_fast.core.reasoner import Trainable, trainable
 from imr_fast.errors import InputError, naming
-from imr_fast.files import download
+from imr_fast.files import download, path_of
 from imr_fast.models import FAMILIES
 from imr_fast.models.base import Model, check_device
 
 M = TypeVar("M", bound=nn.Module)
 Source = str | os.PathLike[str]
 BUNDLED = {path.stem: path for path in sorted(Path(__file__).parent.glob("bundled/*.safetensors"))}
+_IN_A_RUN = ("best.safetensors", "last.safetensors")
 
 
 def locate(source: Source) -> Path:
     """The file behind a path, a run folder, hf://owner/repo/file or a bundled model's name."""
-    if source in BUNDLED:  # write ./NAME for a file that is called the same
-        return BUNDLED[str(source)]
+    if isinstance(source, str) and (name := source.removesuffix(":")) in BUNDLED:
+        if Path(source).is_file() or any(Path(source, each).is_file() for each in _IN_A_RUN):
+            raise InputError(
+                f"{source}: is both a bundled model and a path here; write ./{name} for the path, "
+                f"or {name}: for the bundled model"
+            )
+        return BUNDLED[name]
     if str(source).startswith("hf://"):
         return download(str(source))
-    path = Path(source).expanduser()
+    path = path_of(source)
     if path.is_dir():
-        for name in ("best.safetensors", "last.safetensors"):
+        for name in _IN_A_RUN:
             if (path / name).is_file():
                 return path / name
         raise InputError(f"{path}: is a folder with no best.safetensors or last.safetensors")

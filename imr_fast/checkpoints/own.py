@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from imr_fast.core.reasoner import Trainable, trainable
 from imr_fast.errors import InputError
-from imr_fast.files import check_format, write_bytes
+from imr_fast.files import check_format, path_of, write_bytes
 from imr_fast.models import FAMILIES
 from imr_fast.models.base import Model
 from imr_fast.models.weights import assemble, fill
@@ -24,6 +24,7 @@ from imr_fast.names import name_of
 
 FORMAT = 1
 FOREIGN = "module"  # the kind of a model whose code is not ours
+TRAINED_ON = "trained_on"  # the section of tasks/overlap.py's hashes
 
 Sections = dict[str, dict[str, Tensor]]  # "model", then "ema" and training's own if present
 
@@ -33,6 +34,13 @@ def _checksum(tensors: Mapping[str, Tensor]) -> int:
     for name in sorted(name for name, tensor in tensors.items() if tensor.numel()):
         checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
     return checksum
+
+
+def _header_checksum(header: dict[str, Any], tensors: Mapping[str, Tensor]) -> int:
+    """Of all but the tensors' values. Release 1's files have none."""
+    stated = {key: value for key, value in header.items() if key != "header_crc32"}
+    layout = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in tensors.items()}
+    return zlib.crc32(json.dumps([stated, layout], sort_keys=True).encode())
 
 
 def _describe(model: Trainable) -> tuple[str, dict[str, Any]]:
@@ -53,10 +61,11 @@ def storable(model: Trainable) -> dict[str, Tensor]:
 def write(path: Path, model: Trainable, sections: Sections, notes: dict[str, Any]) -> None:
     """Write the model with further `sections` of tensors and JSON `notes`, atomically."""
     (kind, config), weights = _describe(model), storable(model)
+    seen = getattr(model, "_trained_on", {})
     # Each name gets a copy, so tied weights need no mark.
     tensors = {
         f"{section}/{name}": tensor.detach().to("cpu", copy=True).contiguous()
-        for section, content in {"model": weights, **sections}.items()
+        for section, content in {"model": weights, TRAINED_ON: seen, **sections}.items()
         for name, tensor in content.items()
     }
     header = {
@@ -66,12 +75,13 @@ def write(path: Path, model: Trainable, sections: Sections, notes: dict[str, Any
         "crc32": _checksum(tensors),
         **notes,
     }
+    header["header_crc32"] = _header_checksum(header, tensors)
     write_bytes(path, safetensors.torch.save(tensors, {"imr_fast": json.dumps(header)}))
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write a model that `load` can read. An earlier file survives a failed write."""
-    write(Path(path), trainable(model), {}, {})
+    write(path_of(path), trainable(model), {}, {})
 
 
 @contextlib.contextmanager
@@ -97,7 +107,11 @@ def read(path: Path) -> tuple[Sections, dict[str, Any]]:
     header = read_header(path)
     with _opened(path) as file:
         tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-    if header.get("crc32") != _checksum(tensors):
+    of_header = _header_checksum(header, tensors)
+    if (
+        header.get("crc32") != _checksum(tensors)
+        or header.get("header_crc32", of_header) != of_header
+    ):
         raise InputError(f"{path}: the checkpoint is damaged (its checksum does not match)")
     sections: Sections = {}
     for key, tensor in tensors.items():
@@ -121,11 +135,14 @@ def restore(sections: Sections, header: dict[str, Any], ema: bool) -> Model:
     if not isinstance(kind, str) or kind not in FAMILIES or not isinstance(config, dict):
         raise InputError(f"the checkpoint holds an unknown kind of model, {kind!r}")
     try:
-        return assemble(lambda: FAMILIES[kind].model(**config), _weights(sections, ema))
+        model = assemble(lambda: FAMILIES[kind].model(**config), _weights(sections, ema))
     except TypeError as error:
         raise InputError(f"the checkpoint's sizes are damaged ({error})") from error
+    vars(model)["_trained_on"] = sections.get(TRAINED_ON, {})
+    return model
 
 
 def restore_into(model: Trainable, sections: Sections, ema: bool) -> Trainable:
     fill(model, _weights(sections, ema))
+    vars(model)["_trained_on"] = sections.get(TRAINED_ON, {})
     return model

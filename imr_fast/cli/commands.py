@@ -1,11 +1,13 @@
 """The imr-fast command."""
 
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import tyro
 
+from imr_fast import distributed
 from imr_fast.cli import console
 from imr_fast.cli.doctor import doctor
 from imr_fast.cli.evaluate import evaluate
@@ -13,7 +15,7 @@ from imr_fast.cli.predict import predict
 from imr_fast.cli.solve import solve
 from imr_fast.cli.train import finetune, train
 from imr_fast.errors import InputError
-from imr_fast.files import unused_folder
+from imr_fast.files import path_of, unused_folder
 from imr_fast.reports.compare import compare
 from imr_fast.tasks import sources
 
@@ -26,11 +28,11 @@ def _compare(reports: list[str], /, out: Path | None = None) -> None:
             LABEL:mean or LABEL:last shows one readout. Bare reports are seeds of one model.
         out: A folder for the page, the Markdown tables and the plots; by default a new one.
     """
-    bare = [row for row in reports if "=" not in row or Path(row).exists()]
+    bare = [row for row in reports if "=" not in row or path_of(row).exists()]
     models = {"": bare} if bare else {}
     for label, _, paths in (row.partition("=") for row in reports if row not in bare):
         models.setdefault(label, []).extend(paths.split(","))
-    out = out or unused_folder("comparison")
+    out = path_of(out or unused_folder("comparison"))
     comparison = compare(models, out=out)
     for table in comparison.tables:
         console.show(table)
@@ -45,7 +47,8 @@ def _export(source: str, /, out: Path | None = None, limit: int | None = None) -
         out: An empty or new folder; by default a new one under runs/.
         limit: At most this many examples of each split and size.
     """
-    out = out or unused_folder("data")
+    out = path_of(out or unused_folder("data"))
+    sources.check_unambiguous(source)
     counts = sources.export(source, out, limit)
     console.say(
         f"Wrote {', '.join(f'{n:,} {split}' for split, n in counts.items())} examples to {out}"
@@ -80,4 +83,12 @@ def _dispatch(arguments: list[str]) -> int | None:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    return console.run_command(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
+    status = console.run_command(
+        lambda: _dispatch(sys.argv[1:] if arguments is None else arguments)
+    )
+    if status and distributed.has_failed():
+        # At once, so that torchrun ends the others. An orderly exit could wait for them.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status

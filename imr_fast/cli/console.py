@@ -11,37 +11,46 @@ from typing import Any
 import rich.box
 import rich.progress
 import rich.table
+import rich.text
 import torch
 from rich.console import Console
-from rich.text import Text
 
 from imr_fast import startup
 from imr_fast.errors import BackendError, DivergedError, InputError
 from imr_fast.reports.tables import Table
+from imr_fast.reports.text import printable
 from imr_fast.signals import StopRequest
 
 SECONDS_BETWEEN_LINES = 15
 
 
+def _is_first() -> bool:
+    """Under torchrun, only the first process speaks, but for errors."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def _console(stderr: bool = False) -> Console:
-    """Under torchrun, only the first process speaks."""
-    console = Console(stderr=stderr, quiet=os.environ.get("RANK", "0") != "0", highlight=False)
+    console = Console(stderr=stderr, quiet=not _is_first(), highlight=False)
     if not console.is_terminal:
         console.width = 120
     return console
 
 
+def _text(text: str) -> rich.text.Text:
+    return rich.text.Text(printable(text))
+
+
 def say(*lines: str) -> None:
     for line in lines:
-        _console().print(Text(line), soft_wrap=True)
+        _console().print(_text(line), soft_wrap=True)
 
 
 def show(table: Table) -> None:
     drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD)
     for place, name in enumerate(table.header):
-        drawn.add_column(Text(name), justify="right" if place else "left", overflow="fold")
+        drawn.add_column(_text(name), justify="right" if place else "left", overflow="fold")
     for row in table.rows:
-        drawn.add_row(*map(Text, row))
+        drawn.add_row(*map(_text, row))
     say(table.title)
     _console().print(drawn)
 
@@ -60,7 +69,7 @@ def progress_bars() -> Iterator[Callable[[str, int, int, dict[str, Any]], None]]
     def update(stage: str, done: int, total: int, figures: dict[str, Any]) -> None:
         nonlocal next_line
         if "note" in figures:
-            console.print(Text(figures["note"]), soft_wrap=True)
+            console.print(_text(figures["note"]), soft_wrap=True)
         if stage not in tasks:
             tasks[stage] = bars.add_task(stage, total=total, completed=done, notes="")
             latest.clear()
@@ -75,7 +84,7 @@ def progress_bars() -> Iterator[Callable[[str, int, int, dict[str, Any]], None]]
         if not console.is_terminal and time.monotonic() >= next_line:
             left = bars.tasks[tasks[stage]].time_remaining
             wait = "" if left is None else f", {left:.0f} s left"
-            console.print(Text(f"{stage}: {done / max(1, total):.0%}{wait}  {text}".rstrip()))
+            console.print(_text(f"{stage}: {done / max(1, total):.0%}{wait}  {text}".rstrip()))
             next_line = time.monotonic() + SECONDS_BETWEEN_LINES
 
     def starting(what: str, done: int, total: int) -> None:
@@ -84,7 +93,7 @@ def progress_bars() -> Iterator[Callable[[str, int, int, dict[str, Any]], None]]
                 tasks[what] = bars.add_task(what, notes="")
             bars.update(tasks[what], completed=done, total=total, visible=done < total)
         else:
-            console.print(Text(f"{what}: {done} of {total}"))
+            console.print(_text(f"{what}: {done} of {total}"))
 
     with bars if console.is_terminal else contextlib.nullcontext(), startup.heard_by(starting):
         yield update
@@ -93,12 +102,16 @@ def progress_bars() -> Iterator[Callable[[str, int, int, dict[str, Any]], None]]
 def run_command(command: Callable[[], int | None]) -> int:
     """The exit status: 2 for bad input, 1 for a run that failed, 128 + N for signal N."""
 
+    def warn(message: object, *_: object, **__: object) -> None:
+        if _is_first():
+            complain(f"warning: {message}")
+
     def complain(message: object) -> None:
-        print(f"imr-fast: {message}", file=sys.stderr)
+        print(printable(f"imr-fast: {message}"), file=sys.stderr)
 
     try:
         with warnings.catch_warnings(), StopRequest() as stop, stop.at_once():
-            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            warnings.showwarning = warn
             return command() or 0
     except (InputError, BackendError) as error:
         complain(f"error: {error}")
@@ -118,10 +131,14 @@ def run_command(command: Callable[[], int | None]) -> int:
     except (OSError, DivergedError) as error:
         complain(f"error: {error}")
         return 1
-    except torch.OutOfMemoryError:
-        complain("error: out of device memory; lower --micro-batch (train) or --batch (evaluate)")
+    except (RuntimeError, MemoryError) as error:
+        is_full = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not (is_full or "can't allocate memory" in str(error)):
+            raise
+        complain("error: out of memory; lower --batch, or the size of the model or of the data")
         return 1
     except KeyboardInterrupt as interruption:
         advice = getattr(interruption, "advice", None)
-        complain(f"stopped; {advice}" if advice else "stopped")
+        with contextlib.suppress(OSError):  # after SIGHUP there may be no terminal
+            complain(f"stopped; {advice}" if advice else "stopped")
         return getattr(interruption, "status", 130)

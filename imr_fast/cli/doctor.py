@@ -14,7 +14,7 @@ from imr_fast.kernels import backends, cards, native
 from imr_fast.kernels.check import cache, first_use
 from imr_fast.kernels.eqr.whole import UPDATE
 from imr_fast.kernels.variants import Case, Choice, size_of
-from imr_fast.models.base import check_device
+from imr_fast.models.base import working_device
 from imr_fast.reports.tables import Table
 
 PAPER_SIZES = {
@@ -99,7 +99,7 @@ def doctor(device: str = "auto", batch: int | None = None) -> int:
         device: auto, cpu or cuda.
         batch: The examples that the choice is for; by default 2 on a CPU and 768 on a GPU.
     """
-    place = check_device(device)
+    place = working_device(device)
     on_gpu = cards.card_of(place) is not None
     batch = (768 if on_gpu else 2) if batch is None else batch
     check_count("batch", batch, 1)

@@ -15,11 +15,10 @@ from imr_fast.evaluation.options import Options
 from imr_fast.evaluation.precision import compute_in
 from imr_fast.evaluation.progress import stored_dtype
 from imr_fast.evaluation.run import run_evaluation
-from imr_fast.files import unused_folder
-from imr_fast.models.base import check_device
+from imr_fast.files import path_of, unused_folder
+from imr_fast.models.base import working_device
 from imr_fast.reports.tables import entries_of, remarks, tables
 from imr_fast.signals import Interrupted
-from imr_fast.tasks.sources import load_data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,26 +46,25 @@ class _Flags(Options):
 
 
 def _stored_dtype(flags: _Flags) -> torch.dtype | None:
-    out = flags.out
+    out = flags.out and path_of(flags.out)
     return distributed.on_first(lambda: stored_dtype(out)) if out and not flags.overwrite else None
 
 
 def evaluate(arguments: list[str]) -> None:
     flags = tyro.cli(_Flags, prog="imr-fast evaluate", args=arguments)
     options = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Options)}
-    with distributed.joined(check_device(flags.device)) as device:
+    with distributed.joined(working_device(flags.device)) as device:
         dtype = named_dtype(flags.precision) or _stored_dtype(flags)
         model = open_model(flags.checkpoint, flags.model, device, dtype, flags.ema)
         task = open_task(flags.checkpoint, flags.task)
         # The first process chooses for all.
         precision = compute_in(model, dtype or distributed.on_first(lambda: fastest_dtype(model)))
-        data = load_data(flags.data, flags.split, flags.limit)
         out = flags.out or distributed.on_first(lambda: unused_folder("evaluation"))
         try:
             with precision, console.progress_bars() as bars:
                 report = run_evaluation(
                     model,
-                    data,
+                    flags.data,
                     task=task,
                     out=out,
                     name=flags.checkpoint,

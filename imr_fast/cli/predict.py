@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from imr_fast import tasks
-from imr_fast.checkpoints.loading import training_record
+from imr_fast.checkpoints.loading import locate, training_record
 from imr_fast.cli import console
 from imr_fast.cli.opening import Precision, fastest_dtype, named_dtype, open_model, open_task
 from imr_fast.core.reasoner import Trainable
@@ -23,10 +23,12 @@ from imr_fast.engine.rollout import check_depths
 from imr_fast.errors import InputError, check_count
 from imr_fast.evaluation.precision import compute_in
 from imr_fast.evaluation.solving import Attempt, predict_all
-from imr_fast.files import replacing, write_text
-from imr_fast.models.base import Model
+from imr_fast.files import path_of, replacing, write_text
+from imr_fast.models.base import Model, working_device
+from imr_fast.tasks.folders import files_of
 from imr_fast.tasks.inputs import is_puzzle_file, load_inputs
 from imr_fast.tasks.puzzles import puzzles_for
+from imr_fast.tasks.sources import check_unambiguous
 
 FORMAT = 1
 
@@ -65,13 +67,20 @@ def _inputs(
 ) -> tuple[DataSet, list[Any]]:
     """The data, and the puzzles behind it if it is a file of them."""
     if not is_puzzle_file(source):
-        return load_inputs(source, split, limit), []
+        return load_inputs(source, split, limit, getattr(model, "_input_tokens", None)), []
     if not isinstance(model, Model):
         raise InputError(f"{source}: your own model takes a .npy, a .npz, or a data folder")
     puzzles = puzzles_for(source, model.config)[1][:limit]
     by_shape = itertools.groupby((puzzle.model_input() for puzzle in puzzles), key=np.shape)
     arrays = [np.stack(list(inputs)) for _, inputs in by_shape]
     return DataSet(source, None, None, [Part(x, unlabelled(len(x))) for x in arrays]), puzzles
+
+
+def _is_input(out: Path, data: str, checkpoint: str) -> bool:
+    """Also under another name, or as one of a data folder's own files."""
+    source = path_of(data)
+    inputs = [source, locate(checkpoint), *(files_of(source) if source.is_dir() else [])]
+    return any(path.is_file() and out.samefile(path) for path in inputs)
 
 
 def predict(
@@ -114,10 +123,11 @@ def predict(
     check_depths(depth, burn_in or 0, None)
     check_count("seed", seed, 0, 2**63 - 1)
     check_count("limit", 1 if limit is None else limit, 1)
-    out = out.expanduser()
+    out, device = path_of(out), str(working_device(device))
+    check_unambiguous(data)
     if (write := _WRITERS.get(out.suffix.lower())) is None:
         raise InputError(f"{out}: --out must end in one of {', '.join(_WRITERS)}")
-    if out.exists() and (not overwrite or out.resolve() == Path(data).expanduser().resolve()):
+    if out.exists() and (not overwrite or _is_input(out, data, checkpoint)):
         raise InputError(f"{out}: exists; choose another name, or --overwrite if it is no input")
     dtype = named_dtype(precision)
     network, chosen = open_model(checkpoint, model, device, dtype), open_task(checkpoint, task)

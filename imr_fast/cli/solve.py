@@ -12,7 +12,8 @@ from imr_fast.cli.opening import Precision, fastest_dtype, named_dtype
 from imr_fast.engine.rollout import check_depths
 from imr_fast.errors import InputError, check_count
 from imr_fast.evaluation.solving import solve_all
-from imr_fast.files import write_bytes
+from imr_fast.files import path_of, write_bytes
+from imr_fast.models.base import working_device
 from imr_fast.tasks.puzzles import puzzles_for
 
 
@@ -41,8 +42,8 @@ def solve(
     """
     check_count("restarts", restarts, 1)
     check_depths(1 if depth is None else depth, 0, None)
-    dtype = named_dtype(precision)
-    network = load(model, device=device, dtype=dtype)
+    dtype, picture = named_dtype(precision), picture and path_of(picture)
+    network = load(model, device=working_device(device), dtype=dtype)
     network.compute_in(dtype or fastest_dtype(network) or torch.float32)
     task, puzzles = puzzles_for(file, network.config)
     pictures = [

@@ -30,7 +30,7 @@ def _given(
     first.add_argument("--config")
     known, flags = first.parse_known_args(arguments)
     written = read_settings(known.config) if known.config else {}
-    given = {name: value for name, value in implied.items() if name not in written}
+    given = {k: v for k, v in implied.items() if k != "preset" or k not in written}
 
     # tyro cannot tell a flag from its default, so the flags are also found by name.
     named = {flag[2:].split("=")[0].replace("-", "_") for flag in flags if flag.startswith("--")}
@@ -42,7 +42,11 @@ def _given(
     parsed = tyro.cli(
         _Flags, prog=program, description=_HELP, args=flags, default=_Flags(**defaults)
     )
-    return known.config, given | {name: getattr(parsed, name) for name in NAMES if name in named}
+    flagged = {name: getattr(parsed, name) for name in NAMES if name in named}
+    for name in (flagged.keys() & implied.keys()) - {"preset"}:
+        if flagged[name] != implied[name]:
+            raise InputError(f"--{name} {flagged[name]} contradicts `{program}`; use `train`")
+    return known.config, given | flagged
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,9 +83,8 @@ def finetune(arguments: list[str]) -> None:
         implied["init"], *arguments = arguments
         flags = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         flags.add_argument("--model")
-        if is_code(flags.parse_known_args(arguments)[0].model):
-            implied["method"] = "finetune"  # at the module's own depth
-        else:
+        implied["method"] = "finetune"
+        if not is_code(flags.parse_known_args(arguments)[0].model):  # that keeps its own depth
             implied["preset"] = load(implied["init"])._finetune_preset
     elif not {"-h", "--help", "--resume"} & set(arguments):
         raise InputError("name the model to fine-tune: imr-fast finetune MODEL [flags]")

@@ -21,6 +21,7 @@ class Dynamics(abc.ABC):
     # None promises that the steps have no side effects. Otherwise recomputation restores the
     # random and autocast state, and the buffers of these modules.
     modules: Sequence[nn.Module] | None = ()
+    _reads: Sequence[Tensor] | None = None  # in recomputation; by default, the parameters and x
 
     @abc.abstractmethod
     def start(self, state: State | None) -> State:

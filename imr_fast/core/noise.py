@@ -26,6 +26,8 @@ class Noise:
         self.scale = scale
         self._generator = generator
         self._given = seeds
+        # Whether the caller's seeds must also decide a start that is drawn from the global streams.
+        self.covers_start = seeds is not None or generator is not None
         self._seeds: Tensor | None = None
 
     def seeds(self, batch: Tensor) -> Tensor:
@@ -38,7 +40,7 @@ class Noise:
                 seeds = torch.randint(2**62, shape, generator=generator, device=generator.device)
             if not isinstance(seeds, Tensor) or seeds.dtype != torch.int64 or seeds.shape != shape:
                 raise InputError(f"seeds must be an int64 tensor of shape ({len(batch)},)")
-            self._seeds = seeds.to(batch.device).contiguous()
+            self._seeds = seeds.to(batch.device, copy=True).contiguous()  # recomputation needs them
         if len(self._seeds) != len(batch):
             raise InputError("with noise, every tensor of the state must begin with the batch axis")
         return self._seeds

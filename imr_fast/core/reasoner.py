@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol, cast, runtime_checkable
 import torch
 from torch import Tensor, nn
 
+from imr_fast.core import reach
 from imr_fast.core.dynamics import Dynamics
 from imr_fast.core.noise import Noise
 from imr_fast.errors import InputError
@@ -74,6 +75,18 @@ def roles_of(model: Trainable) -> dict[Role, set[Tensor]]:
     return {role: set(weights) for role, weights in roles.items()}
 
 
+def modules_of(model: object) -> list[nn.Module]:
+    """With those that its functions close over."""
+    roots = reach.within(model, nn.Module)
+    return list(dict.fromkeys(module for root in roots for module in root.modules()))
+
+
+def tensors_of(model: object) -> list[Tensor]:
+    """Its parameters and buffers; or if it has registered none, those that it can reach."""
+    own = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
+    return own or reach.within(model, nn.Parameter) or reach.within(model, Tensor)
+
+
 def device_of(model: object) -> torch.device:
-    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
+    tensors = tensors_of(model)
     return tensors[0].device if tensors else torch.device("cpu")

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from imr_fast.core.devices import precise
 from imr_fast.core.state import by_example, per_example
 
 
 def stablemax_scores(logits: Tensor) -> Tensor:
     """Their softmax is ∝ x + 1 where x ≥ 0, else 1 / (1 − x). In float64."""
-    x = logits.double()
+    x = logits.to(precise(logits))
     sign = torch.where(x >= 0, 1.0, -1.0)  # not x.sign(), which has no slope at 0
     return sign * (sign * x).log1p()
 
@@ -48,7 +49,7 @@ class Task:
 
     def weights(self, target: Tensor, x: Any) -> Tensor:
         """Each cell's weight in the mean loss. By default every example counts alike."""
-        scored = self.scored(target).double()
+        scored = self.scored(target).to(precise(target))
         return scored / per_example(by_example(scored).sum(1).clamp(min=1), scored)
 
     def matches(self, prediction: Tensor, target: Tensor) -> Tensor:

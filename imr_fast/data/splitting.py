@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from imr_fast.errors import InputError, check_count
+from imr_fast.errors import InputError
 
 SPLITS = ("train", "validation", "test")
 MAX_COUNT = 10_000_000
@@ -30,7 +30,6 @@ def draw(
     signatures: Signatures = plain_signatures,
 ) -> list[int]:
     """The first `count` draws whose inputs are distinct and belong to `split`."""
-    check_count("count", count, 1, MAX_COUNT)
     found: dict[bytes, int] = {}
     for first in itertools.count(0, 16):
         inputs = np.stack([make(number) for number in range(first, first + 16)])

@@ -3,9 +3,10 @@
 import codecs
 import io
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
+from imr_fast.data.formats import other_than_text
 from imr_fast.errors import InputError
 
 MAX_LINE = 65_536
@@ -23,16 +24,25 @@ def _encoding(start: bytes) -> str:
     return "utf-8"
 
 
-def numbered_lines(file: BinaryIO, name: str) -> Iterator[tuple[int, str]]:
-    """(line number, line) with no line ending. `file` must be seekable."""
-    encoding = _encoding(file.read(4))
+def numbered_lines(
+    file: BinaryIO, name: str, any_length: Callable[[str], object] | None = None
+) -> Iterator[tuple[int, str]]:
+    """(line number, line) with no line ending. `file` must be seekable.
+
+    A line may pass the limit if its beginning satisfies `any_length`.
+    """
+    start = file.read(32)
+    if what := other_than_text(start):
+        raise InputError(f"{name}: this is {what}")
     file.seek(0)
     # Puzzles are ASCII, so a title or a comment in another code page can do no harm.
-    reader = io.TextIOWrapper(file, encoding, errors="replace")
+    reader = io.TextIOWrapper(file, _encoding(start), errors="replace")
     for number, line in enumerate(iter(lambda: reader.readline(MAX_LINE + 2), ""), 1):
+        if len(line.rstrip("\n")) > MAX_LINE:
+            if not (any_length and any_length(line.lstrip("\ufeff"))):
+                raise InputError(f"{name}, line {number}: is longer than {MAX_LINE:,} characters")
+            line += "" if line.endswith("\n") else reader.readline()
         line = line.rstrip("\n").lstrip("\ufeff").rstrip("\x1a")
-        if len(line) > MAX_LINE:
-            raise InputError(f"{name}, line {number}: is longer than {MAX_LINE:,} characters")
         if "\0" in line:
             raise InputError(f"{name}, line {number}: this is not a text file")
         if not line.startswith("```"):  # the fence around text that was pasted from Markdown

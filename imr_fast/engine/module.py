@@ -16,6 +16,7 @@ from imr_fast.engine import closures
 from imr_fast.engine.capture.loop import GraphedLoop, System
 from imr_fast.engine.output import Output
 from imr_fast.engine.rollout import check_depths, rollout
+from imr_fast.engine.starting import seeded_start
 from imr_fast.errors import InputError
 from imr_fast.kernels import backends, graphs
 from imr_fast.kernels.noise import normal
@@ -120,7 +121,7 @@ class _Wrapped(Dynamics):
         if state is None:
             if module.start is None:
                 raise InputError("no starting state: call module(x, state), or give ImR a `start`")
-            state = module.start(self._x)
+            state = seeded_start(module.start, self._x, self._noise)
         parts = [leaf for leaf in trees.named_leaves(state).values() if leaf is not None]
         if not parts or not all(isinstance(part, Tensor) for part in parts):
             raise InputError(
@@ -130,6 +131,10 @@ class _Wrapped(Dynamics):
         self._parts = len(parts)
         self.backend = backends.choose("module", self.backend, parts[0])
         self.modules = closures.modules_behind(module.step, module.head, module.halt)
+        if torch.is_grad_enabled():
+            recomputed = (module.step, module.head, module.halt)
+            weights = [w for part in recomputed for w in closures.parameters_behind(part)]
+            self._reads = [*weights, *trees.tensors(self._x)]
         return state
 
     def substep(self, state: State, index: int) -> State:

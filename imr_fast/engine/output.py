@@ -37,10 +37,18 @@ def _unflatten(values: Iterable[Any], context: tuple[str, tuple[str, ...]]) -> O
 _pytree.register_pytree_node(Output, _flatten, _unflatten, serialized_type_name="imr_fast.Output")
 
 
+def sound_rows(logits: Tensor) -> Tensor:
+    """A logit of −∞ only masks its class, unless all are."""
+    if not (logits.is_floating_point() and logits.numel()):
+        return torch.ones(logits.shape[:1], dtype=torch.bool, device=logits.device)
+    rows = logits.detach().unsqueeze(-1)
+    return rows.amax(tuple(range(min(1, logits.dim()), rows.dim()))).isfinite()
+
+
 def finite_rows(logits: Tensor, state: State) -> Tensor:
     """For each row of `logits`, whether it and its part of the state are finite."""
-    finite = torch.ones(logits.shape[:1], dtype=torch.bool, device=logits.device)
-    for part in [logits, *trees.tensors(state)]:
+    finite = sound_rows(logits)
+    for part in trees.tensors(state):
         if part.is_floating_point():
             # A sum carries any NaN or infinity, and needs no temporary of the state's size.
             rows = part.detach().unsqueeze(-1)

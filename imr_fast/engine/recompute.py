@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from imr_fast.core import trees
+from imr_fast.engine.guard import Guard, Sample
 from imr_fast.engine.heap import release_holes
 
 
@@ -38,17 +39,18 @@ class Snapshot:
         self._then = self._copied(self._read())
         self._exits: list[contextlib.ExitStack] = []
 
-    def _read(self) -> tuple[list[Tensor], list[tuple[bool, dict[str, Any]]]]:
+    def _read(self) -> tuple[list[Tensor], list[tuple[bool, Any, Any]]]:
         random = [torch.get_device_module(device).get_rng_state(device) for device in self._devices]
-        modules = [(module.training, dict(module._buffers)) for module in self._modules]
+        # torch.func.functional_call lends a module other parameters for the forward pass alone.
+        modules = [(m.training, dict(m._parameters), dict(m._buffers)) for m in self._modules]
         return [torch.get_rng_state(), *random], modules
 
     @staticmethod
     def _copied(moment: Any) -> Any:
         random, modules = moment
         return random, [
-            (training, {k: v if v is None else v.clone() for k, v in buffers.items()})
-            for training, buffers in modules
+            (training, weights, {k: v if v is None else v.clone() for k, v in buffers.items()})
+            for training, weights, buffers in modules
         ]
 
     def _write(self, moment: Any) -> None:
@@ -56,8 +58,9 @@ class Snapshot:
         torch.set_rng_state(random[0])
         for device, state in zip(self._devices, random[1:], strict=True):
             torch.get_device_module(device).set_rng_state(state, device)
-        for module, (training, buffers) in zip(self._modules, modules, strict=True):
+        for module, (training, weights, buffers) in zip(self._modules, modules, strict=True):
             module.training = training
+            module._parameters.update(weights)
             module._buffers.update(buffers)
 
     def __enter__(self) -> None:
@@ -72,24 +75,27 @@ class Snapshot:
         self._exits.pop().close()
 
 
-def recomputed(
-    function: Callable[[Any], Any], argument: Any, modules: Sequence[nn.Module] | None
-) -> Any:
+def recomputed(function: Callable[[Any], Any], argument: Any, guard: Guard) -> Any:
     """function(argument), keeping only the argument for the backward pass."""
     # Flat, because an enclosing recomputation can drop only the tensors that it sees.
     leaves, rebuild = trees.flatten(argument)
+    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+    if torch.compiler.is_compiling():
+        return checkpoint(lambda *leaves: function(rebuild(leaves)), *leaves, **options)
+    first: list[Sample] = []
 
     def flat(*leaves: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            release_holes(list(leaves))
-        return function(rebuild(leaves))
+        release_holes(list(leaves))
+        if first:
+            guard.check_versions()
+        out = function(rebuild(leaves))
+        if first:
+            guard.compare(out, first[0])
+        else:
+            first.append(guard.sample(out))
+        return out
 
-    if modules is None:
-        return checkpoint(flat, *leaves, use_reentrant=False, preserve_rng_state=False)
-    return checkpoint(
-        flat,
-        *leaves,
-        use_reentrant=False,
-        preserve_rng_state=False,
-        context_fn=lambda: (contextlib.nullcontext(), Snapshot(modules, leaves)),
-    )
+    if (modules := guard.modules) is not None:
+        options["context_fn"] = lambda: (contextlib.nullcontext(), Snapshot(modules, leaves))
+    # Only a recomputation that runs to its end has a result to compare.
+    return checkpoint(flat, *leaves, early_stop=not guard.compares, **options)

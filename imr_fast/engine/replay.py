@@ -11,6 +11,7 @@ from torch import Tensor
 
 from imr_fast.core.dynamics import Dynamics
 from imr_fast.core.state import State, copy_state
+from imr_fast.engine.guard import Guard
 from imr_fast.engine.recompute import Snapshot, no_gradient
 
 
@@ -25,13 +26,17 @@ def graph_nodes(tensor: Tensor) -> list[Any]:
     return list(found)
 
 
+def leaves_behind(tensor: Tensor) -> list[Tensor]:
+    return [node.variable for node in graph_nodes(tensor) if hasattr(node, "variable")]
+
+
 class Replay:
     """Made before a loop runs from `start`, to give its sum over depths `averaged` a gradient."""
 
-    def __init__(self, dynamics: Dynamics, start: State, averaged: range) -> None:
-        self._dynamics, self._averaged = dynamics, averaged
+    def __init__(self, dynamics: Dynamics, start: State, averaged: range, guard: Guard) -> None:
+        self._dynamics, self._averaged, self._guard = dynamics, averaged, guard
         self._start, self._retain = copy_state(start), False
-        self._snapshot = Snapshot(dynamics.modules or (), start)
+        self._snapshot = Snapshot(guard.modules or (), start)
 
     def attach(self, total: Tensor, state: State) -> Tensor:
         """`total` with its gradient. `state` is any state of the trajectory."""
@@ -42,22 +47,28 @@ class Replay:
         self._retain = any(not hasattr(node, "variable") for node in set(once) & set(twice))
         # A head may use different parameters on different states.
         for module in self._dynamics.modules or ():
-            weights += [weight for weight in module.parameters() if weight.requires_grad]
+            for weight in (weight for weight in module.parameters() if weight.requires_grad):
+                self._retain |= not weight.is_leaf  # as torch.func.functional_call may lend it
+                weights += [weight] if weight.is_leaf else leaves_behind(weight)
+        self._sample = self._guard.sample(total)
         weights = list(dict.fromkeys(weights))
         return _ReplayedSum.apply(total, self, *weights) if weights else total
 
     def gradients(self, grad: Tensor, weights: tuple[Tensor, ...]) -> list[Tensor | None]:
         sums: list[Tensor | None] = [None] * len(weights)
-        with no_gradient():
-            loop = self._dynamics.loop(self._start)
+        self._guard.check_versions()
+        total = torch.zeros_like(grad)
         with self._snapshot:
             with no_gradient():
+                loop = self._dynamics.loop(self._start)
                 loop.advance(self._averaged.start, average=False)
             for _ in self._averaged:
                 with no_gradient():
                     loop.advance(1, average=False)
                 with torch.enable_grad():
                     observed = self._dynamics.observe(loop.state)
+                if self._guard.compares:
+                    total += observed.detach()
                 if not observed.requires_grad:
                     continue
                 terms = torch.autograd.grad(
@@ -71,6 +82,8 @@ class Replay:
                     b if a is None else a if b is None else a + b
                     for a, b in zip(sums, terms, strict=True)
                 ]
+        # A head may take other kernels with gradient than without.
+        self._guard.compare(total, self._sample, slack=4 * torch.finfo(observed.dtype).eps)
         return sums
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imr_fast.core.devices import can_read
+from imr_fast.core.devices import can_read, is_transformed
 from imr_fast.core.reasoner import Reasoner
 from imr_fast.core.state import State
 from imr_fast.engine.interop import Compiler, involve_parameters, outside_graph
@@ -16,6 +16,7 @@ from imr_fast.engine.unroll import Plan
 from imr_fast.errors import InputError, check_count, check_number
 
 MAX_DEPTH = 10_000_000
+MAX_BATCH = 2**20  # of an evaluation or a training run
 
 
 def check_depths(depth: int, burn_in: int, grad_steps: int | None) -> None:
@@ -64,6 +65,8 @@ def rollout(
     if noise is None:
         noise = model.noise if model.training else 0.0
     check_number("noise", noise)
+    if is_transformed():  # it takes no recomputation, and our kernels cannot read its tensors
+        lean, backend = False, "reference" if backend == "auto" else backend
     plan = Plan(depth, burn_in, grad_steps if torch.is_grad_enabled() else None, lean, detach)
 
     options = {"seeds": seeds, "generator": generator, "noise": float(noise), "backend": backend}

@@ -16,6 +16,7 @@ from imr_fast.core.noise import Noise
 from imr_fast.core.reasoner import Reasoner
 from imr_fast.core.state import State, copy_state, per_example
 from imr_fast.core.watch import Watch
+from imr_fast.engine.guard import Guard
 from imr_fast.engine.output import Output, finite_rows
 from imr_fast.engine.readout import Readout
 from imr_fast.engine.unroll import Plan, unroll
@@ -37,7 +38,8 @@ class Trajectory:
 
     The model is bound at first need, and again after the rows have changed. A new binding begins
     the noise's streams anew, so a noisy trajectory needs `reseed` with it. Rows where `fresh` is
-    true ignore `state`, and take the model's own start.
+    true ignore `state`, and take the model's own start. `is_seeded` says that the caller
+    has seeded the global random streams.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class Trajectory:
         noise: float = 0.0,
         backend: str = "auto",
         readout: Readout | None = None,
+        is_seeded: bool = False,
     ) -> None:
         self.model, self.noise, self.backend = model, noise, backend
         self.readout = Readout() if readout is None else readout
@@ -61,7 +64,7 @@ class Trajectory:
         self._steps = 0  # taken by all rows, on top of `_ahead`
         self._ahead: np.ndarray | None = None
         self._ahead_on_device: Tensor | None = None
-        self._fresh = fresh
+        self._fresh, self._is_seeded = fresh, is_seeded
 
     def __len__(self) -> int:
         return len(trees.tensors(self.x)[0])
@@ -83,6 +86,7 @@ class Trajectory:
     def dynamics(self) -> Dynamics:
         if self._dynamics is None:
             noise = Noise(self.noise, self._generator, self._examples.seeds)
+            noise.covers_start &= not self._is_seeded
             self._dynamics = self.model.bind(self.x, noise, self.backend)
         return self._dynamics
 
@@ -152,13 +156,25 @@ class Trajectory:
     def unroll(self, plan: Plan) -> Output:
         """One inner loop of Algorithm 1, with a mean of its own. It uses the trajectory up."""
         dynamics = self.dynamics
-        state, total, last = unroll(dynamics, self._start(), plan)
+        start = self._start()
+        guard = self._guard(start, plan)
+        state, total, last = unroll(dynamics, start, plan, guard)
+        guard.end_forward()
         assert total is not None and last is not None  # burn_in < depth
         mean_logits, halt_logit = Readout(plan.burn_in).mean(dynamics, total, plan.depth)
         last_logits, _ = dynamics.readout(last.to(total.dtype, copy=True))
         finite = finite_rows(mean_logits, state)
         state = copy_state(state) if plan.detach else trees.map_tensors(Tensor.clone, state)
         return Output(mean_logits, last_logits, halt_logit, state, dynamics.backend, finite)
+
+    def _guard(self, start: State, plan: Plan) -> Guard:
+        modules, reads = self.dynamics.modules, self.dynamics._reads
+        if plan.grad_steps is None or not plan.lean:
+            return Guard(None, (), start)
+        own = [self.model] if isinstance(self.model, torch.nn.Module) else []
+        if reads is None:
+            reads = [*(w for model in own for w in model.parameters()), *trees.tensors(self.x)]
+        return Guard(None if modules is None else [*own, *modules], reads, start)
 
     def _now(self) -> _Examples:
         if (loop := self._loop) is None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from imr_fast.core.dynamics import Dynamics
 from imr_fast.core.state import State, copy_state, wide
+from imr_fast.engine.guard import Guard
 from imr_fast.engine.recompute import no_gradient, recomputed
 from imr_fast.engine.replay import Replay
 
@@ -31,17 +32,19 @@ class Plan:
         return self.depth - (self.grad_steps or 0)
 
 
-def unroll(dynamics: Dynamics, state: State, plan: Plan) -> Progress:
-    progress = _without_gradient(dynamics, state, plan) if plan.frozen else (state, None, None)
+def unroll(dynamics: Dynamics, state: State, plan: Plan, guard: Guard) -> Progress:
+    progress = (
+        _without_gradient(dynamics, state, plan, guard) if plan.frozen else (state, None, None)
+    )
     count = plan.depth - plan.frozen
     if not plan.lean or count < NEST_FROM:
-        return _with_gradient(dynamics, plan, range(plan.frozen, plan.depth), progress)
+        return _with_gradient(dynamics, plan, guard, range(plan.frozen, plan.depth), progress)
     size = math.isqrt(count - 1) + 1
     for first in range(plan.frozen, plan.depth, size):
         segment = partial(
-            _with_gradient, dynamics, plan, range(first, min(plan.depth, first + size))
+            _with_gradient, dynamics, plan, guard, range(first, min(plan.depth, first + size))
         )
-        progress = recomputed(segment, progress, dynamics.modules)
+        progress = recomputed(segment, progress, guard)
     return progress
 
 
@@ -49,7 +52,7 @@ def _add(total: Tensor | None, term: Tensor) -> Tensor:
     return term.to(wide(term.dtype)) if total is None else total + term
 
 
-def _without_gradient(dynamics: Dynamics, state: State, plan: Plan) -> Progress:
+def _without_gradient(dynamics: Dynamics, state: State, plan: Plan, guard: Guard) -> Progress:
     """The first L - K updates. Their states are constants, but they train the head."""
     skipped = min(plan.burn_in, plan.frozen)
     trains_head = plan.grad_steps is not None and dynamics.observe_has_weights
@@ -60,7 +63,7 @@ def _without_gradient(dynamics: Dynamics, state: State, plan: Plan) -> Progress:
         summed = min(plan.frozen, plan.depth - 1) if plan.lean else skipped
     replay = None
     if trains_head and summed > skipped:
-        replay = Replay(dynamics, state, range(skipped, summed))
+        replay = Replay(dynamics, state, range(skipped, summed), guard)
 
     with no_gradient():
         loop = dynamics.loop(state)
@@ -77,15 +80,17 @@ def _without_gradient(dynamics: Dynamics, state: State, plan: Plan) -> Progress:
     return loop.state, total, last
 
 
-def _with_gradient(dynamics: Dynamics, plan: Plan, depths: range, progress: Progress) -> Progress:
+def _with_gradient(
+    dynamics: Dynamics, plan: Plan, guard: Guard, depths: range, progress: Progress
+) -> Progress:
     state, total, last = progress
     for depth in depths:
         for index in range(depth * dynamics.substeps, (depth + 1) * dynamics.substeps):
             substep = partial(dynamics.substep, index=index)
-            state = recomputed(substep, state, dynamics.modules) if plan.lean else substep(state)
+            state = recomputed(substep, state, guard) if plan.lean else substep(state)
         if depth >= plan.burn_in:
             if plan.lean and dynamics.observe_has_weights:
-                last = recomputed(dynamics.observe, state, dynamics.modules)
+                last = recomputed(dynamics.observe, state, guard)
             else:
                 last = dynamics.observe(state)
             total = _add(total, last)

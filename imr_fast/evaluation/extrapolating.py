@@ -48,7 +48,8 @@ class Extrapolation:
         burn_in, device = self._job.burn_in, self._mean.device
         shares = upload((self._reached[rows] - burn_in) / (depths - burn_in), device)
         mean, limit = (ends[upload(rows, device)] for ends in (self._mean, self._limit))
-        return torch.lerp(limit, mean, per_example(shares.to(mean.dtype), mean))
+        moved = torch.lerp(limit, mean, per_example(shares.to(mean.dtype), mean))
+        return moved.where(~moved.isnan(), mean.minimum(limit))  # a masked class stays −∞
 
     def _for_each(self, points: np.ndarray, function: Callable[..., Tensor]) -> np.ndarray:
         """function(answers, the logits at each depth), for lines of a track's place and depths."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from imr_fast import randomness
 from imr_fast.core import trees
 from imr_fast.core.answers import Answers
-from imr_fast.core.reasoner import Reasoner, device_of
+from imr_fast.core.reasoner import Reasoner, device_of, modules_of, tensors_of
 from imr_fast.core.task import Task, overrides
 from imr_fast.data.dataset import DataSet, Dtypes, Part
 from imr_fast.data.hashing import seeds_for
@@ -33,7 +33,7 @@ class Fit:
 @contextlib.contextmanager
 def evaluating(model: object) -> Iterator[None]:
     """Eval mode and no gradient, for a while."""
-    modes = {m: m.training for m in model.modules()} if isinstance(model, torch.nn.Module) else {}
+    modes = {module: module.training for module in modules_of(model)}
     try:
         for module in modes:
             module.training = False
@@ -74,7 +74,7 @@ def try_out(
     model: Reasoner, data: DataSet, backend: str, real_targets: bool = False
 ) -> tuple[DataSet, list[Trajectory]]:
     """The data in the usual dtypes; or in its own, if the model refuses those."""
-    weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    weights = [w for w in tensors_of(model) if isinstance(w, torch.nn.Parameter)]
     floats = torch.float64 if any(w.dtype == torch.float64 for w in weights) else torch.float32
 
     def attempt(floats: torch.dtype | None) -> tuple[DataSet, list[Trajectory]]:

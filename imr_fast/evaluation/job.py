@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from imr_fast.core.answers import Answers
+from imr_fast.core.devices import precise
 from imr_fast.core.loop import Rule
 from imr_fast.core.reasoner import Reasoner, Trainable
 from imr_fast.core.task import Task, overrides
@@ -52,7 +53,7 @@ class Job:
     def measure(self, answers: Answers, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The prediction, and (batch, measures): wrong cells, the weighted loss, each metric."""
         prediction = answers.predict(logits)
-        wrong = answers.differences(prediction).double()
+        wrong = answers.differences(prediction).to(precise(logits))
         measures = [wrong, answers.loss(logits) if self.has_loss else torch.zeros_like(wrong)]
         for name, metric in self.metrics.items():
             value = torch.as_tensor(metric(logits, answers.target), device=wrong.device)
@@ -62,4 +63,4 @@ class Job:
                     f"{tuple(wrong.shape)}, and returned {tuple(value.shape)}"
                 )
             measures.append(value)
-        return prediction, torch.stack([values.double() for values in measures], 1)
+        return prediction, torch.stack([values.to(wrong.dtype) for values in measures], 1)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from imr_fast.engine.rollout import check_depths
+from imr_fast.engine.rollout import MAX_BATCH, check_depths
 from imr_fast.errors import InputError, check_count, check_number
 
 
@@ -55,7 +55,7 @@ class Options:
         check_count("restarts", self.restarts, 1, 2**16)
         for name in ("limit", "batch", "stability_window"):
             if getattr(self, name) is not None:
-                check_count(name, getattr(self, name), 1)
+                check_count(name, getattr(self, name), 1, MAX_BATCH if name == "batch" else None)
         for depth in self.picture_depths:
             check_count("each of picture_depths", depth, 1, self.depth)
         if self.max_confidence and self.stops:

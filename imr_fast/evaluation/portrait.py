@@ -87,7 +87,7 @@ def _replay(job: Job, part: Part, index: int, depth: int) -> Iterator[Batch]:
 
 def _vector(trajectory: Trajectory) -> Tensor:
     watched = trajectory.dynamics.watched(trajectory.loop.state)
-    return watched.flatten().double().cpu().nan_to_num(0, 0, 0)
+    return watched.flatten().cpu().double().nan_to_num(0, 0, 0)
 
 
 def _is_right(trajectory: Trajectory, answers: Answers, vector: Tensor) -> bool:
@@ -130,10 +130,12 @@ def portrait_for(job: Job, data: DataSet, rows: list[Row]) -> Portrait | None:
     options, example = job.options, job.options.picture_example
     if example is None:
         example = max(
-            rows[: len(data.parts[0])],
+            [row for row in rows if row.example < len(data.parts[0])] or rows,
             key=lambda row: (row.finite, row.last_stability == "unstable", row.mean_correct),
         ).example
-    if not rows[example].finite:
+    if (
+        drawn := next((row for row in rows if row.example == example), None)
+    ) is None or not drawn.finite:
         return None
     index = example
     for part in data.parts:
@@ -143,7 +145,7 @@ def portrait_for(job: Job, data: DataSet, rows: list[Row]) -> Portrait | None:
     usual = [max(1, round(min(options.depth, DEEPEST) ** (n / 4))) for n in range(1, 5)]
     what = part, index, list(options.picture_depths) or usual, f"Example {example}"
     plain = dataclasses.replace(job, options=dataclasses.replace(options, backend="reference"))
-    if rows[example].rerun_in_float32:
+    if drawn.rerun_in_float32:
         with precision.in_float32(job.model) as wide:
             return portray(dataclasses.replace(plain, model=wide), *what)
     # Checking the kernels for a batch of one would take longer than the drawing.

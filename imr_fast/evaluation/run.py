@@ -1,6 +1,8 @@
 """run_evaluation: one pass over a data set that gives every figure."""
 
+import contextlib
 import dataclasses
+import functools
 import os
 import time
 import warnings
@@ -8,13 +10,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from imr_fast import distributed, startup, tasks
-from imr_fast.core.answers import Answers
-from imr_fast.core.reasoner import Reasoner
+from imr_fast import distributed, randomness, startup, tasks
+from imr_fast.core.reasoner import Reasoner, device_of
+from imr_fast.core.task import Task
 from imr_fast.data.dataset import DataSet
 from imr_fast.data.memory import from_memory
-from imr_fast.errors import InputError, check_count
-from imr_fast.evaluation import summary
+from imr_fast.errors import InputError
+from imr_fast.evaluation import checking, summary
 from imr_fast.evaluation.fitting import Fit, evaluating, fit
 from imr_fast.evaluation.groups import Group, Groups
 from imr_fast.evaluation.job import Job, Metric
@@ -24,8 +26,10 @@ from imr_fast.evaluation.progress import Progress
 from imr_fast.evaluation.results import Results
 from imr_fast.evaluation.schedule import backend_for, batch_size
 from imr_fast.evaluation.share import Share
+from imr_fast.files import claimed, path_of
 from imr_fast.reports.report import FORMAT, Report
-from imr_fast.tasks.sources import load_data
+from imr_fast.tasks.overlap import count_seen
+from imr_fast.tasks.sources import check_unambiguous, first_that_fits, load_data
 
 
 def run_evaluation(
@@ -60,31 +64,48 @@ def run_evaluation(
         raise InputError(f"run_evaluation has no option {unknown[0]!r}")
     if not isinstance(model, Reasoner):
         raise InputError(f"a {type(model).__name__} is not a Reasoner; imr_fast.load opens a file")
-    chosen, began, earlier = Options(**options), time.monotonic(), startup.seconds()
-    examples, available = _examples(data, chosen)
-    grouping = Groups(groups, available)
-    task, assumption = tasks.choose(tasks.named(task), examples, model)
-    fitted = fit(model, examples, task, chosen.backend)
-    job, examples = Job(model, fitted.task, chosen, _metrics(metrics), fitted.has_loss), fitted.data
-    with evaluating(model):
-        _check(job, fitted, grouping)
+    chosen, folder = Options(**options), None if out is None else path_of(out)
+    with (
+        distributed.joined(device_of(model), keep_device=True),
+        contextlib.ExitStack() as held,
+        evaluating(model),
+    ):
+        began, earlier = time.monotonic(), startup.seconds()
+        examples = first_that_fits(
+            data, functools.partial(_Examples.of, model, tasks.named(task), chosen)
+        )
+        fitted, grouping = examples.fitted, Groups(groups, examples.available)
+        job, data = Job(model, fitted.task, chosen, _metrics(metrics), fitted.has_loss), fitted.data
+        checking.check(job, fitted, grouping)
+        unscored = checking.unscored_examples(data, job.task)
+        trained_on = count_seen(model, examples.task, data)
+        notes = checking.idle_options(job, fitted.samples[0])
+        notes += checking.notes_on_figures(job, len(unscored), trained_on, len(data))
         sizes = [chosen.batch or batch_size(sample) for sample in fitted.samples]
-        identity = summary.identity(job, examples, tasks.name_of(task), grouping.names)
-        store = None if out is None else Progress(Path(out), identity)
-        mine = Share(job, examples, grouping, store, progress).run(sizes)
+        identity = summary.identity(job, data, tasks.name_of(examples.task), grouping.names)
+        for key, value in identity.items():
+            distributed.check_same(key, value)
+        if folder is not None:
+            distributed.on_first(lambda: held.enter_context(claimed(folder)))
+        store = None if folder is None else Progress(folder, identity, chosen.overwrite)
+        with randomness.seeded(chosen.seed, device_of(model)):  # for what a step draws itself
+            mine = Share(job, data, unscored, grouping, store, progress).run(sizes)
 
         results, shares = Results(), distributed.gather(mine)
         for share in shares:
             results.merge(share)
         results.rows.sort(key=lambda row: row.example)
         # Progress of format 1 names no backend, and may have left nothing to run.
-        backends = results.backends or {backend_for(job, examples.parts[0], sizes[0])}
+        backends = results.backends or {backend_for(job, data.parts[0], sizes[0])}
         report = Report(
             format=FORMAT,
             model=name or type(model).__name__,
-            data=examples.name,
+            data=data.name,
             backend="+".join(sorted(backends)),
-            assumption=assumption,
+            assumption=examples.assumption,
+            notes=notes,
+            unscored_examples=len(unscored),
+            train_overlap=trained_on,
             examples_per_process=[len(share.rows) for share in shares],
             seconds=time.monotonic() - began,
             startup_seconds=startup.seconds() - earlier,
@@ -93,8 +114,8 @@ def run_evaluation(
             **summary.summarise(results, job),
         )
         report.rows = results.rows
-        if out is not None and store is not None:
-            distributed.on_first(lambda: _write(Path(out), report, job, examples))
+        if folder is not None and store is not None:
+            distributed.on_first(lambda: _write(folder, report, job, data))
             store.clear()
     if report["non_finite"]:
         warnings.warn(
@@ -106,12 +127,22 @@ def run_evaluation(
     return report
 
 
-def _examples(source: Any, options: Options) -> tuple[DataSet, int]:
-    """Those within the limit, and how many the caller gave."""
-    if isinstance(source, str | os.PathLike):
-        source = load_data(source, options.split, options.limit)
-    data = from_memory(source)
-    return data.with_parts(*(part.first(options.limit) for part in data.parts)), len(data)
+@dataclasses.dataclass(frozen=True)
+class _Examples:
+    fitted: Fit  # those within the limit
+    available: int  # how many the caller gave
+    task: Task
+    assumption: str
+
+    @classmethod
+    def of(cls, model: Reasoner, asked: Task | None, options: Options, source: Any) -> "_Examples":
+        if isinstance(source, str | os.PathLike):
+            check_unambiguous(source)
+            source = load_data(source, options.split, options.limit)
+        given = from_memory(source)
+        data = given.with_parts(*(part.first(options.limit) for part in given.parts))
+        task, assumption = tasks.choose(asked, data, model)
+        return cls(fit(model, data, task, options.backend), len(given), task, assumption)
 
 
 def _metrics(metrics: Mapping[str, Metric] | None) -> Mapping[str, Metric]:
@@ -119,21 +150,6 @@ def _metrics(metrics: Mapping[str, Metric] | None) -> Mapping[str, Metric]:
     if not all(isinstance(name, str) and callable(metric) for name, metric in pairs):
         raise InputError("metrics must map names to functions of (logits, target)")
     return metrics or {}
-
-
-def _check(job: Job, fitted: Fit, groups: Groups) -> None:
-    """Refuse what cannot run, before anything is written."""
-    options, sample = job.options, fitted.samples[0]
-    if options.picture_example is not None:
-        check_count("picture_example", options.picture_example, 0, len(fitted.data) - 1)
-    logits, halt = sample.mean()
-    if options.halt and halt is None:
-        raise InputError("halt needs a model with a halting head, such as EqR or ImR(halt=...)")
-    if options.max_confidence and not hasattr(job.model, "confidence"):
-        raise InputError("max_confidence needs a Deep Thinking model")
-    x, target = fitted.data.parts[0].batch([0])
-    job.measure(Answers(job.task, sample.x, target.to(logits.device)), logits)
-    groups.of(0, x, target)
 
 
 def _write(out: Path, report: Report, job: Job, data: DataSet) -> None:

@@ -12,6 +12,7 @@ from imr_fast.core.answers import Answers
 from imr_fast.core.loop import Rule
 from imr_fast.core.state import State, by_example
 from imr_fast.core.watch import Watch
+from imr_fast.engine.output import sound_rows
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.evaluation.job import WRONG, Job
 from imr_fast.kernels import backends
@@ -113,5 +114,5 @@ class Scorer:
         before = now[0] if self._predictions is None else self._predictions
         before, self._predictions = torch.cat([before[None], now[:-1]]).flatten(0, 2), now[-1]
         changed = answers.differences(prediction, before).unflatten(0, shape).movedim(1, -1) > 0
-        finite = by_example(logits).sum(1).isfinite().unflatten(0, shape)[:, 0]
+        finite = sound_rows(logits).unflatten(0, shape)[:, 0]
         return Scored(flags.of(measures[:, :, WRONG] > 0, changed, finite), measures)

@@ -44,6 +44,11 @@ class History:
         return History([logits, *self.logits[:-1]], [state, *self.states[:-1]], self.windows + 1)
 
 
+def shift_of(logits: Tensor, earlier: Tensor | float) -> Tensor:
+    """A class that is masked with −∞ in both has not moved."""
+    return (logits - earlier).where(logits != earlier, 0)
+
+
 def settled(history: History, answers: Answers, reached: np.ndarray, options: Options) -> Tensor:
     logits, states, windows = history.logits, history.states, history.windows
     depths, prediction = upload(reached, windows.device), answers.predict(logits[0])
@@ -53,7 +58,7 @@ def settled(history: History, answers: Answers, reached: np.ndarray, options: Op
 
     scale = largest(states[0]) + 1e-8
     moved = {lag: largest(states[0] - states[lag]) / scale for lag in range(1, HISTORY)}
-    shifts = {lag: logits[0] - logits[lag] for lag in range(1, HISTORY)}
+    shifts = {lag: shift_of(logits[0], logits[lag]) for lag in range(1, HISTORY)}
     calm = (windows >= 3) & (moved[1] < TOLERANCE)
     for lag in (1, 2):
         calm &= survives(MARGIN * shifts[lag]) & survives(-MARGIN * shifts[lag])

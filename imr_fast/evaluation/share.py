@@ -27,6 +27,7 @@ class Share:
         self,
         job: Job,
         data: DataSet,
+        left_out: set[int],
         groups: Groups,
         store: Progress | None,
         progress: Callable[[int, int], None] | None,
@@ -35,7 +36,7 @@ class Share:
         self._store, self._progress = store, progress
         earlier = distributed.on_first(lambda: store.take_over(options) if store else Results())
         self._results = earlier if distributed.rank() == 0 else Results()
-        remaining = sorted(set(range(len(data))) - {row.example for row in earlier.rows})
+        remaining = sorted(set(range(len(data))) - left_out - {row.example for row in earlier.rows})
         self._mine = remaining[distributed.rank() :: distributed.world_size()]
         self._each = options.depth * options.restarts
         self._done = len(self._results.rows) * self._each

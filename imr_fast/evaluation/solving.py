@@ -22,6 +22,7 @@ from imr_fast.errors import naming
 from imr_fast.evaluation import lag, precision
 from imr_fast.evaluation.fitting import check_values, try_out, with_prediction
 from imr_fast.evaluation.schedule import batch_size, evened
+from imr_fast.tasks.builtin import RuledTask
 
 FIRST_CHECK = 8
 
@@ -35,10 +36,12 @@ class Attempt:
     rerun: bool = False  # whether float16 overflowed, so that float32 took over
 
 
-def _attempts(trajectory: Trajectory, task: Task) -> Callable[[], list[Attempt]]:
+def _attempts(
+    trajectory: Trajectory, predict: Callable[..., Tensor]
+) -> Callable[[], list[Attempt]]:
     """As they are now. The result reads them, which may be after further updates."""
     logits, depths = trajectory.mean()[0], trajectory.depths.tolist()
-    finite, predictions = finite_rows(logits, trajectory.state), task.predict(logits, trajectory.x)
+    finite, predictions = finite_rows(logits, trajectory.state), predict(logits, trajectory.x)
     return lambda: list(map(Attempt, predictions.cpu(), finite.tolist(), depths))
 
 
@@ -80,7 +83,7 @@ def predict_all(
             x, seeds = trees.to(part.batch(rows)[0], device_of(model)), seeds_for(seed, rows, 0, 0)
             trajectory = Trajectory(model, x, seeds=seeds, backend=backend, readout=readout)
             trajectory.advance(depth)
-            return _attempts(trajectory, task)()
+            return _attempts(trajectory, task.predict)()
 
         for first in range(0, len(part), size):
             rows = np.arange(first, min(len(part), first + size))
@@ -91,7 +94,7 @@ def predict_all(
 
 
 def solve_batch(
-    model: Reasoner, task: Task, inputs: Tensor, depth: int, seed: int
+    model: Reasoner, task: RuledTask, inputs: Tensor, depth: int, seed: int
 ) -> list[Attempt]:
     """Check the mean readout at growing depths, and let each example go once it is valid."""
 
@@ -121,7 +124,7 @@ def solve_batch(
             with unread():
                 trajectory.advance(steps)
             reached += steps
-            behind.put(functools.partial(judge, held, _attempts(trajectory, task)))
+            behind.put(functools.partial(judge, held, _attempts(trajectory, task.solution)))
         behind.catch_up()
         return [found[row] for row in rows]
 
@@ -129,7 +132,7 @@ def solve_batch(
 
 
 def solve_all(
-    model: Reasoner, task: Task, inputs: list[np.ndarray], depth: int, restarts: int
+    model: Reasoner, task: RuledTask, inputs: list[np.ndarray], depth: int, restarts: int
 ) -> Iterator[Attempt]:
     """One attempt for each input, in order. Those that fail get other random starts."""
     first = 0

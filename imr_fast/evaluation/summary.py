@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from imr_fast.core import reach
 from imr_fast.core.reasoner import device_of
 from imr_fast.data.dataset import DataSet
 from imr_fast.evaluation.job import Job
@@ -23,10 +24,26 @@ from imr_fast.reports.report import READOUTS, SELECTIONS, STABILITY, Row
 
 def _weights_digest(model: object) -> str:
     digest = hashlib.sha256(repr(getattr(model, "config", None)).encode())
-    for name, tensor in model.state_dict().items() if isinstance(model, torch.nn.Module) else ():
+    named, modules = {}, list(model.modules()) if isinstance(model, torch.nn.Module) else []
+    if isinstance(model, torch.nn.Module):
+        named = model.state_dict()
+    tables = [table for m in modules for table in (m._parameters, m._buffers, vars(m))]
+    own = {id(value) for table in tables for value in table.values()}
+    own |= set(map(id, getattr(model, "_trained_on", {}).values()))
+    closed_over = [t for t in reach.within(model, torch.Tensor) if id(t) not in own]
+    for name, tensor in [*named.items(), *(("", tensor) for tensor in closed_over)]:
         digest.update(name.encode())
         if isinstance(tensor, torch.Tensor) and tensor.numel():
-            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            digest.update(
+                tensor.detach()
+                .cpu()
+                .to_dense()
+                .contiguous()
+                .view(-1)
+                .view(torch.uint8)
+                .numpy()
+                .data
+            )
     return digest.hexdigest()
 
 

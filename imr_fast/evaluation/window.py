@@ -16,7 +16,7 @@ from imr_fast.engine.output import finite_rows
 from imr_fast.evaluation.batch import Batch, MostConfident
 from imr_fast.evaluation.job import Job
 from imr_fast.evaluation.scoring import Scored
-from imr_fast.evaluation.settling import History, settled
+from imr_fast.evaluation.settling import History, settled, shift_of
 from imr_fast.evaluation.track import CONVERGENCE_WINDOW, RESIDUAL_WINDOW, Track
 
 
@@ -117,7 +117,7 @@ class _LogitsWatch:
     def look(self) -> None:
         job, logits = self._job, self._batch.trajectory.last_logits().clone()
         if job.options.restarts > 1:
-            change, self._logits = logits - self._logits, logits
+            change, self._logits = shift_of(logits, self._logits), logits
             change = change.norm(dim=job.task.class_axis) if change.dim() > 1 else change.abs()
             self._changes.append(by_example(change).mean(1))
         if job.options.max_confidence:

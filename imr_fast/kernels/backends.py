@@ -1,5 +1,6 @@
 """The one place that picks a backend, and each operation's variant."""
 
+import functools
 import importlib.util
 import operator
 import os
@@ -38,6 +39,18 @@ def _require_triton(device: torch.device, dtype: torch.dtype) -> None:
         raise BackendError(f"Triton needs a GPU (or TRITON_INTERPRET=1), and x is on {device}")
     if dtype == torch.float64:
         raise BackendError("the Triton kernels do not compute in float64")
+    if device.type == "cuda" and (cause := _triton_failure()):
+        raise BackendError(f"Triton cannot launch kernels here ({cause})")
+
+
+@functools.cache
+def _triton_failure() -> str | None:
+    """Its driver builds a module at first use, for which it needs a C compiler and Python.h."""
+    try:
+        importlib.import_module("triton.runtime").driver.active.get_current_target()
+    except Exception as error:  # a compiler or a driver can raise anything
+        return (str(error).strip() or type(error).__name__).splitlines()[0]
+    return None
 
 
 def _require_cpu(device: torch.device, dtype: torch.dtype) -> None:

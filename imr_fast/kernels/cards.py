@@ -16,7 +16,15 @@ def card_of(device: torch.device) -> Card | None:
     if device.type != "cuda":
         return None
     major, minor = torch.cuda.get_device_capability(device)
-    return Card(torch.cuda.get_device_name(device), 10 * major + minor)
+    # AMD's numbers are not NVIDIA's. Its cards have bfloat16, and nothing of Hopper's.
+    return Card(torch.cuda.get_device_name(device), 80 if torch.version.hip else 10 * major + minor)
+
+
+def cudnn_version() -> int | str | None:
+    try:
+        return torch.backends.cudnn.version()
+    except RuntimeError:  # another cuDNN on the library path, or a card too old for it
+        return "not usable"
 
 
 def uses_tf32(operation: str) -> bool:

@@ -27,7 +27,9 @@ def extension() -> Any:
                 "run `pip install -e .` there, or start Python elsewhere"
             )
         else:
-            cause = "imr_fast was installed without a C++ compiler; install one and reinstall"
+            cause = (
+                "imr_fast was installed without a C++ compiler that works; get one and reinstall"
+            )
         raise BackendError(f"the compiled extension is missing: {cause}") from error
     except ImportError as error:
         raise BackendError(f"the compiled extension does not load: {error}") from error

@@ -36,8 +36,10 @@ def _(seeds: Tensor, stream: int, rows: int, width: int, backend: str) -> Tensor
     return seeds.new_empty(len(seeds), rows, width, dtype=torch.float32)
 
 
-def truncate(draws: Tensor) -> Tensor:
-    """Map standard normal draws to a normal cut at ±2 and rescaled to a standard deviation of 1."""
+def truncate(draws: Tensor, wanted: float = 1) -> Tensor:
+    """Map standard normal draws to a normal cut at ±2 and rescaled to the `wanted` sd."""
     mass = math.erf(math.sqrt(2))
     deviation = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(math.tau) / mass)
-    return torch.erfinv(torch.erf(draws / math.sqrt(2)) * mass) * (math.sqrt(2) / deviation)
+    return torch.erfinv(torch.erf(draws / math.sqrt(2)) * mass) * (
+        wanted * math.sqrt(2) / deviation
+    )

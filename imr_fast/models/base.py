@@ -19,10 +19,17 @@ def check_device(name: str | torch.device) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError, TypeError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise InputError(f"device {str(name)!r} cannot be used: {cause}") from error
+
+
+def working_device(name: str | torch.device) -> torch.device:
+    """As `check_device`, for work that needs values."""
+    if (device := check_device(name)).type == "meta":
+        raise InputError("device 'meta' cannot be used: it computes nothing")
+    return device
 
 
 class Model(Trainable):

@@ -19,5 +19,7 @@ class Family:
     build: Callable[[Mapping[str, Any], tuple[int, ...], Callable[[], int]], Model]
     # From an upstream file's content, and whether to take its EMA. None if it is another family's.
     read: Callable[[dict[str, Any], bool, Beside], Model | None]
+    # A model's own values of the settings that `build` reads.
+    sizes: Callable[[Any], dict[str, Any]]
     # The Adam state of the head in such a file.
     head_moments: Callable[[dict[str, Any]], dict[str, Tensor]] = lambda _: {}

@@ -1,5 +1,6 @@
 """Several reports side by side, with the mean ± sd over seeds."""
 
+import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,12 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from imr_fast.errors import InputError
-from imr_fast.files import check_format, write_bytes, write_text
+from imr_fast.files import check_format, path_of, write_bytes, write_text
+from imr_fast.reports import ownership
 from imr_fast.reports.page import page
 from imr_fast.reports.report import FORMAT, READOUTS, Figures, read_report
 from imr_fast.reports.tables import Entry, Table, precision_of, tables
+from imr_fast.reports.text import in_markdown
 
 _COMPARABLE = ("data_sha256", "depth", "stability_window")
+# With their values in the reports that do not state them.
+_CONDITIONS = {"noise": 0, "precision": None, "burn_in": 0, "early_stop": False, "halt": False}
+_SAME_RUN = ("model_sha256", "seed", "accuracy", "stability")
 _NEEDED = {*_COMPARABLE, "accuracy", "stability", "groups", "valid", "extrapolated", "by_size"}
 
 
@@ -24,7 +30,7 @@ class Comparison:
     remarks: list[str]
 
     def __str__(self) -> str:
-        return "\n\n".join([*map(_markdown, self.tables), *self.remarks]) + "\n"
+        return "\n\n".join([*map(_markdown, self.tables), *map(in_markdown, self.remarks)]) + "\n"
 
     _repr_markdown_ = __str__
 
@@ -42,6 +48,18 @@ def _report(source: Any, place: str) -> tuple[str, Figures]:
     return place, source
 
 
+def _check_poolable(named: list[tuple[str, Figures]]) -> None:
+    """The reports of one row are seeds: each another run of the same experiment."""
+    for (place, report), (other, earlier) in itertools.combinations(reversed(named), 2):
+        for key, usual in _CONDITIONS.items():
+            if report.get(key, usual) != earlier.get(key, usual):
+                raise InputError(
+                    f"{place}: cannot share a row with {other}: its {key} differs; label it apart"
+                )
+        if all(report.get(key) == earlier.get(key) for key in _SAME_RUN):
+            raise InputError(f"{place}: is the same evaluation as {other}, and would count twice")
+
+
 def _entries(models: Mapping[str, Any]) -> list[Entry]:
     entries, first = [], None
     for label, sources in models.items():
@@ -53,6 +71,7 @@ def _entries(models: Mapping[str, Any]) -> list[Entry]:
             first = first or (place, report)
             if key := next((key for key in _COMPARABLE if report[key] != first[1][key]), None):
                 raise InputError(f"{place}: cannot be compared with {first[0]}: its {key} differs")
+        _check_poolable(named)
         reports, (name, _, readout) = [r for _, r in named], str(label).rpartition(":")
         if readout in READOUTS:
             entries.append(Entry(name or readout, readout, reports))
@@ -62,9 +81,9 @@ def _entries(models: Mapping[str, Any]) -> list[Entry]:
 
 
 def _markdown(table: Table) -> str:
-    lines = [table.header, ["---"] * len(table.header), *table.rows]
-    escaped = [[cell.replace("|", r"\|").replace("<", "&lt;") for cell in line] for line in lines]
-    return "\n".join([f"{table.title}\n", *(f"| {' | '.join(line)} |" for line in escaped)])
+    rows = [f"| {' | '.join(map(in_markdown, line))} |" for line in (table.header, *table.rows)]
+    rule = f"| {' | '.join(['---'] * len(table.header))} |"
+    return "\n".join([f"{in_markdown(table.title)}\n", rows[0], rule, *rows[1:]])
 
 
 def compare(models: Mapping[str, Any], *, out: str | os.PathLike[str] | None = None) -> Comparison:
@@ -95,13 +114,25 @@ def compare(models: Mapping[str, Any], *, out: str | os.PathLike[str] | None = N
             f"{e.label}: {' and '.join(sorted({*map(precision_of, e.reports)}))}" for e in entries
         ]
         remarks.append(f"The precisions differ: {', '.join(each)}.")
+    for key in ("noise", "burn_in"):
+        values = {entry.label: entry.reports[0].get(key, 0) for entry in entries}
+        if len(set(values.values())) > 1:
+            each = [f"{label}: {value}" for label, value in values.items()]
+            remarks.append(f"The {key.replace('_', '-')} differs: {', '.join(each)}.")
+    notes = [note for e in entries for report in e.reports for note in report.get("notes", [])]
+    remarks += dict.fromkeys(notes)
     comparison = Comparison(found, remarks)
     if out is not None:
         from imr_fast.reports.plots import accuracy_plots  # matplotlib is slow to import
 
-        pictures = accuracy_plots(entries)
-        for name, png in pictures.items():
-            write_bytes(Path(out, f"comparison-{name}"), png)
-        write_text(Path(out, "comparison.md"), str(comparison))
-        write_text(Path(out, "comparison.html"), page("Comparison", remarks, found, pictures))
+        folder, pictures = path_of(out), accuracy_plots(entries)
+        files = {f"comparison-{name}": png for name, png in pictures.items()}
+        ownership.check_replaceable(folder, [*ownership.COMPARISON, *files])
+        stale = set(ownership.written_in(folder, ownership.COMPARISON[2:]))
+        for name, png in files.items():
+            write_bytes(folder / name, png)
+        write_text(folder / "comparison.md", str(comparison))
+        write_text(folder / "comparison.html", page("Comparison", remarks, found, pictures))
+        for path in stale - {folder / name for name in files}:
+            path.unlink()
     return comparison

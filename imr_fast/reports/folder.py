@@ -7,7 +7,7 @@ from pathlib import Path
 
 from imr_fast.core.task import Task, overrides
 from imr_fast.files import replacing, write_bytes, write_text
-from imr_fast.reports import drawings
+from imr_fast.reports import drawings, ownership
 from imr_fast.reports.page import page
 from imr_fast.reports.plots import accuracy_plots
 from imr_fast.reports.portrait import Portrait
@@ -61,9 +61,17 @@ def write_page(folder: Path, report: Report, portrait: Portrait | None, task: Ta
         pictures["trajectory.png"] = drawings.trajectory_picture(portrait)
         if overrides(task, "draw"):
             pictures["predictions.png"] = drawings.predictions_picture(portrait, task)
+    earlier = [
+        path for path in ownership.written_in(folder, ownership.REPORT) if path.suffix == ".png"
+    ]
     for name, png in pictures.items():
-        write_bytes(folder / name, png)
+        # One of the user's own keeps its place. The page holds ours all the same.
+        if folder / name in earlier or not (folder / name).exists():
+            write_bytes(folder / name, png)
     record = Table("Record", ["", ""], [[key, _plain(report[key])] for key in _RECORDED])
     title = f"{report['model']} on {report['data']}"
     html = page(title, remarks(report), [*tables(entries), record], pictures)
     write_text(folder / "report.html", html)
+    for path in earlier:
+        if path.name not in pictures:
+            path.unlink()

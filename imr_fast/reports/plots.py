@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from imr_fast.reports.ownership import PICTURE_MARK
 from imr_fast.reports.report import Figures, further_curves, groups_of, scale_of
 from imr_fast.reports.tables import Entry, further_labels
 
@@ -18,7 +19,7 @@ MOST_PANELS = 24
 
 def png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110)
+    figure.savefig(buffer, format="png", dpi=110, metadata={"Software": PICTURE_MARK})
     return buffer.getvalue()
 
 

@@ -2,11 +2,10 @@
 
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from imr_fast.errors import InputError
-from imr_fast.files import read_json
+from imr_fast.files import path_of, read_json
 
 FORMAT = 1
 READOUTS = ("mean", "last")
@@ -59,7 +58,8 @@ class Report(Figures):
 
 def read_report(source: str | os.PathLike[str]) -> Figures:
     """Given its file, its folder or its run's folder."""
-    candidates = [Path(source, "report.json"), Path(source, "eval", "report.json"), Path(source)]
+    given = path_of(source)
+    candidates = [given / "report.json", given / "eval" / "report.json", given]
     path = next((path for path in candidates if path.is_file()), None)
     if path is None:
         raise InputError(f"{source}: is not a report.json, nor a folder that holds one")

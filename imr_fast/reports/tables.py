@@ -149,6 +149,7 @@ def remarks(report: Figures) -> list[str]:
     ]
     if (assumption := report.get("assumption", "")).startswith("assumed"):
         lines.append(f"It {assumption}.")
+    lines += report.get("notes", [])
     if report.get("burn_in"):
         lines.append(f"The mean leaves out the first {report['burn_in']:,} updates.")
     if reruns := report.get("rerun_in_float32"):

@@ -25,6 +25,10 @@ class RuledTask(Task, abc.ABC):
         answer = target.where(target >= 0, x.to(target)) if x.shape == target.shape else target
         return self.has_shape(x, target) and bool(self.is_valid(x, answer))
 
+    def solution(self, logits: Tensor, x: Tensor) -> Tensor:
+        """The prediction that `solve` checks. It may use what the input already says."""
+        return self.predict(logits, x)
+
     def augment_all(
         self, x: Tensor, target: Tensor, rngs: list[np.random.Generator]
     ) -> tuple[Tensor, Tensor]:

@@ -1,23 +1,30 @@
 """From a SOURCE, which is a path or a name, to one split of its data."""
 
+import contextlib
 import dataclasses
 import inspect
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 from imr_fast.data.archives import read_npz
 from imr_fast.data.dataset import DataSet
-from imr_fast.data.splitting import SPLITS
+from imr_fast.data.splitting import MAX_COUNT, SPLITS
 from imr_fast.errors import InputError, check_count, naming
-from imr_fast.files import download
+from imr_fast.files import download, path_of
+from imr_fast.tasks import folders
 from imr_fast.tasks.mazes import folders as images
 from imr_fast.tasks.mazes import generator as mazes
 from imr_fast.tasks.sudoku import files as sudoku_files
 from imr_fast.tasks.sudoku.generator import sudoku_set
+from imr_fast.tasks.sudoku.shifted import in_our_tokens
 from imr_fast.tasks.tokens import folders as tokens
 
+T = TypeVar("T")
 DEFAULT_COUNT = 1000
+MAX_CELLS = 10**9  # generated at a time
 _GENERATORS: dict[str, Callable[..., DataSet]] = {
     "sudoku": sudoku_set,
     "maze-unique": mazes.maze_unique_set,
@@ -44,7 +51,12 @@ def _generate(name: str, options: str, split: str, limit: int | None) -> DataSet
             raise InputError(f"has no option {key!r}; it takes {', '.join(f'{k}=' for k in known)}")
         values[key] = _whole_number(value)
     count = values.pop("count", limit or DEFAULT_COUNT)
-    return generator(split, min(count, limit or count), **values)
+    count = min(count, limit or count)
+    check_count("the number of puzzles to generate (--limit, or count=)", count, 1, MAX_COUNT)
+    size = values.get("size", inspect.signature(generator).parameters["size"].default)
+    if count * size**2 > MAX_CELLS:
+        raise InputError(f"{count:,} puzzles of size {size} have more than {MAX_CELLS:,} cells")
+    return generator(split, count, **values)
 
 
 def _named(name: str, options: str, split: str, limit: int | None) -> DataSet:
@@ -52,37 +64,68 @@ def _named(name: str, options: str, split: str, limit: int | None) -> DataSet:
         sizes = map(_whole_number, options.split(",")) if options else mazes.OOD_SIZES
         return mazes.ood_mazes(list(dict.fromkeys(sizes)), limit)
     if name == "sudoku-extreme":
-        path = download(f"{sudoku_files.SUDOKU_EXTREME}/{split}.csv", "dataset")
-        return _sudoku_file(path, split, limit)
+        path = download(f"{sudoku_files.SUDOKU_EXTREME}/{split}.csv")
+        return _sudoku_files([path], split, limit)
     return _generate(name, options, split, limit)
 
 
-def _sudoku_file(path: Path, split: str, limit: int | None) -> DataSet:
+def _sudoku_files(paths: list[Path], split: str, limit: int | None) -> DataSet:
     # A training file, such as Sudoku-Extreme's, is a pool to sample from.
     if split == "train" and limit:
-        return sudoku_files.sample_file(path, limit)
-    return sudoku_files.read_file(path, limit)
+        return sudoku_files.sample_files(paths, limit)
+    return sudoku_files.read_files(paths, limit)
 
 
 def _npz_file(path: Path, limit: int | None) -> DataSet:
     return DataSet(str(path), None, None, [read_npz(path).first(limit)])
 
 
-def _read_split(root: Path, split: str, limit: int | None) -> DataSet:
-    if (root / f"{split}.csv").is_file():
-        return _sudoku_file(root / f"{split}.csv", split, limit)
-    if (root / f"{split}.npz").is_file():
-        return _npz_file(root / f"{split}.npz", limit)
-    if (root / split / "dataset.json").is_file():
-        return tokens.read_tokens(root / split, limit, whole_groups=split == "train")
-    parts = [images.read_images(path, limit) for path in images.image_folders(root, split)]
-    return DataSet(str(root), None, 2, parts)
+class AsStored(str):
+    """A source to be read as release 1 did: by its splits' exact names, and token by token."""
+
+
+def _is_folder(source: str | os.PathLike[str]) -> bool:
+    return os.path.isdir(path_of(source))  # noqa: PTH112 (Path raises for a long name)
+
+
+def first_that_fits(source: Any, use: Callable[[Any], T]) -> T:
+    """use(source). A model or a run from before may fit a folder only as it is stored."""
+    try:
+        return use(source)
+    except InputError as error:
+        if isinstance(source, str | os.PathLike) and not as_name(source) and _is_folder(source):
+            with contextlib.suppress(InputError):
+                found = use(AsStored(source))
+                warnings.warn(
+                    f"{source}: is read as it is stored, since otherwise {error}", stacklevel=2
+                )
+                return found
+        raise
 
 
 def as_name(source: str | os.PathLike[str]) -> tuple[str, str] | None:
-    """A name and its options. Write ./NAME for a folder that is called the same."""
+    """A name and its options."""
     name, _, options = str(source).partition(":")
     return (name, options) if isinstance(source, str) and name in NAMES else None
+
+
+def check_unambiguous(source: str | os.PathLike[str]) -> None:
+    """For what a user typed. A folder with no data in it, such as one of code, is no rival."""
+    if source in NAMES and (
+        (path := Path(source)).is_file() or (path.is_dir() and folders.files_of(path))
+    ):
+        raise InputError(
+            f"{source}: is both a built-in data set and a path here; write ./{source} for the "
+            f"path, or {source}: for the built-in one"
+        )
+
+
+def place_of(source: str | os.PathLike[str]) -> Path:
+    if str(source).startswith("hf://"):
+        return download(str(source), folders=True)
+    if not os.path.exists(path := path_of(source)):  # noqa: PTH110 (Path raises for a long name)
+        raise InputError(f"{source}: is neither a file, a folder nor one of {', '.join(NAMES)}")
+    return path
 
 
 def splits_of(source: str | os.PathLike[str]) -> tuple[str, ...]:
@@ -90,16 +133,33 @@ def splits_of(source: str | os.PathLike[str]) -> tuple[str, ...]:
     if named := as_name(source):
         fixed = {"ood-mazes": ("test",), "sudoku-extreme": ("train", "test")}
         return fixed.get(named[0], SPLITS)
-    root = Path(source).expanduser()
-    if not root.exists():
-        raise InputError(f"{source}: is neither a file, a folder nor one of {', '.join(NAMES)}")
+    root, exact = place_of(source), isinstance(source, AsStored)
+    is_one = root.is_file() or any(
+        (root / name).exists() for name in ("dataset.json", "inputs.npy")
+    )
     return tuple(
-        split
-        for split in (SPLITS if root.is_dir() else ())
-        if (root / f"{split}.csv").is_file()
-        or (root / f"{split}.npz").is_file()
-        or (root / split / "dataset.json").is_file()
-        or images.image_folders(root, split)
+        s for s in SPLITS if not root.is_file() and folders.candidates(root, s, exact or is_one)
+    )
+
+
+def _read(paths: list[Path], split: str, limit: int | None, as_stored: bool) -> DataSet:
+    path = paths[0]
+    if path.is_file() and path.suffix.lower() == ".npy":
+        raise InputError(f"{path}: has no labels; name the folder that holds it and its labels")
+    if path.is_file():
+        if path.suffix.lower() != ".npz":
+            return _sudoku_files(paths, split, limit)
+        if len(paths) > 1:
+            raise InputError(f"{path}: is one of several .npz files; join them, or name one")
+        return _npz_file(path, limit)
+    if (path / "dataset.json").exists() or (path / "all__inputs.npy").exists():
+        data = tokens.read_tokens(path, limit, whole_groups=split == "train")
+        return data if as_stored else in_our_tokens(data)
+    if (path / "inputs.npy").exists() or (path / "solutions.npy").exists():
+        return DataSet("", None, 2, [images.read_images(each, limit) for each in paths])
+    raise InputError(
+        f"{path}: is neither a token folder (with dataset.json), an image folder "
+        "(with inputs.npy), nor the root of one"
     )
 
 
@@ -110,29 +170,17 @@ def load_data(source: str | os.PathLike[str], split: str, limit: int | None = No
     """
     if limit is not None:
         check_count("limit", limit, 1)
-    splits, path = splits_of(source), Path(source).expanduser()
+    splits, as_stored = splits_of(source), isinstance(source, AsStored)
+    split = {"val": "validation", "valid": "validation", "dev": "validation"}.get(split, split)
     if splits and split not in splits:
         raise InputError(f"{source}: has no {split} split, only {' and '.join(splits)}")
     if named := as_name(source):
         with naming(source):
             data = _named(*named, split, limit)
-    elif splits:
-        data = _read_split(path, split, limit)
-    elif path.suffix == ".npy":
-        raise InputError(f"{source}: has no labels; name the folder that holds it and its labels")
-    elif path.suffix == ".npz":
-        data = _npz_file(path, limit)
-    elif path.is_file():
-        data = _sudoku_file(path, split, limit)
-    elif (path / "dataset.json").exists() or (path / "all__inputs.npy").exists():
-        data = tokens.read_tokens(path, limit, whole_groups=split == "train")
-    elif (path / "inputs.npy").exists() or (path / "solutions.npy").exists():
-        data = DataSet("", None, 2, [images.read_images(path, limit)])
     else:
-        raise InputError(
-            f"{source}: is neither a token folder (with dataset.json), an image folder "
-            "(with inputs.npy), nor the root of one"
-        )
+        root = place_of(source)
+        paths = folders.split_in(root, split, as_stored) if splits else [root]
+        data = _read(paths, split, limit, as_stored)
     return dataclasses.replace(data, name=str(source))
 
 

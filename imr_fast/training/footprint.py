@@ -1,21 +1,19 @@
 """Trading time for memory only where an update would not fit: recomputation, then micro-batches."""
 
 import math
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from imr_fast.core import trees
 from imr_fast.core.reasoner import device_of
+from imr_fast.training.memory import memory_of
 from imr_fast.training.settings import Settings
 from imr_fast.training.setup import Setup, try_rollout
 
 KEPT_SHARE = 0.35  # of the memory, for activations. Validation needs room beside a graph's.
 CPU_SHARE = 0.75  # for a whole update. A CPU that runs out kills the process, and raises nothing.
-_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -31,16 +29,6 @@ class Footprint:
     def __str__(self) -> str:
         activations = "recomputed" if self.lean else "kept"
         return f"{self.micro_batch:,} examples at a time, with activations {activations}"
-
-
-def memory_of(device: torch.device) -> int:
-    """The bytes that this process may count on."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    limits = [path.read_text().strip() for path in map(Path, _LIMITS) if path.exists()]
-    whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    whole = min([whole, *(int(limit) for limit in limits if limit.isdigit())])
-    return whole // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _saved(setup: Setup, batch: int, depth: int, grad_steps: int) -> int:

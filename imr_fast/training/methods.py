@@ -14,6 +14,7 @@ from torch import Tensor
 
 from imr_fast.core import trees
 from imr_fast.core.answers import Answers
+from imr_fast.core.devices import precise
 from imr_fast.core.state import State
 from imr_fast.engine.output import Output
 from imr_fast.engine.trajectory import Trajectory
@@ -38,14 +39,14 @@ class Update:
     ) -> None:
         self.setup, self.slots, self.updater = setup, slots, updater
         self.settings, self.footprint = settings, footprint
-        self.sums = slots.finished.new_zeros(len(FIGURES), dtype=torch.float64)
+        self.sums = slots.finished.new_zeros(len(FIGURES), dtype=precise(slots.finished))
         self.all_weights = self.sums.new_zeros(())  # of the whole batch's loss
         self.of_start = updater.mask(setup.start_only)
         self.midway: State | None = None  # between two segments
 
     def weigh(self) -> None:
         answers = Answers(self.setup.train.task, *self.slots.examples())
-        self.all_weights.copy_(answers.weight.sum(dtype=torch.float64))
+        self.all_weights.copy_(answers.weight.sum(dtype=self.sums.dtype))
 
     def clear(self) -> None:
         self.updater.clear()
@@ -75,6 +76,7 @@ class Update:
             seeds=self.slots.numbers.of_slots()[0, rows],
             noise=settings.noise,
             backend=settings.backend,
+            is_seeded=True,
         )
         options = {"lean": self.footprint.lean, "detach": not settings.state_penalty}
         plan = Plan(**settings.averaging(depth, burn_in), grad_steps=grad_steps, **options)

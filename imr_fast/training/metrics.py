@@ -5,13 +5,14 @@ import importlib.util
 import json
 import math
 import zlib
-from pathlib import Path
 from typing import Any
 
 from imr_fast.errors import InputError
+from imr_fast.training.folder import METRICS, RunFolder
 from imr_fast.training.optimizers import rate_factor
 from imr_fast.training.resolve import stored_form
 from imr_fast.training.settings import Settings
+from imr_fast.training.trainer import Trainer
 
 FORMAT = 1
 
@@ -48,8 +49,8 @@ class Meter:
 
 
 class Log:
-    def __init__(self, path: Path, settings: Settings, step: int) -> None:
-        self._path = path
+    def __init__(self, folder: RunFolder, settings: Settings, trainer: Trainer) -> None:
+        self._folder, path, step = folder, folder.path / METRICS, trainer.step
         self._board: Any = None
         self._wandb: Any = None
         if settings.tensorboard:
@@ -62,7 +63,7 @@ class Log:
             self._wandb = wandb.init(
                 project=settings.wandb,
                 name=path.parent.name,
-                id=f"{zlib.crc32(bytes(path.resolve())):08x}",
+                id=trainer.wandb_id or f"{zlib.crc32(bytes(path.resolve())):08x}",
                 resume="allow",
                 config=stored_form(settings),
                 dir=path.parent,
@@ -72,7 +73,7 @@ class Log:
         # JSON has no NaN.
         known = {k: v for k, v in figures.items() if v is not None and math.isfinite(v)}
         line = {"format": FORMAT, "step": step, **dict.fromkeys(figures), **known}
-        with self._path.open("a") as file:
+        with self._folder.metrics.open("a") as file:
             file.write(json.dumps(line) + "\n")
         for name, value in known.items() if self._board else ():
             self._board.add_scalar(name, value, step)

@@ -57,6 +57,9 @@ class AdamATan2(Optimizer):
 
 def rate_factor(settings: Settings, step: int) -> float:
     """The share of the full learning rate in update `step`, which counts from 1."""
+    if step <= settings.warmup and (stages := settings.warmup_stages):
+        stage = math.ceil(step * stages / settings.warmup)
+        return 1 - math.exp(-stage / stages) if stage < stages else 1.0
     if step < settings.warmup:
         return step / settings.warmup
     if settings.decay_steps is None:

@@ -129,6 +129,7 @@ PRESETS: dict[str, Recipe] = {
         "block_lr_scale": 1 / 30,
         "steps": 40_000,
         "warmup": 8000,
+        "warmup_stages": 10,
         "validate_every": 800,
     },
     "dt-imr": _DT_ALGORITHM_1,

@@ -79,7 +79,7 @@ class Numbers:
     ) -> None:
         self._settings, self._ids = settings, ids
         self._by_slot = torch.zeros(stretch, 3, len(ids), dtype=torch.int64, device=device)
-        self._factors = torch.zeros(stretch, dtype=torch.float64, device=device)
+        self._factors = upload(np.zeros(stretch), device)
         self._row = self._by_slot.new_zeros(1)
 
     def fill(self, steps: range) -> None:

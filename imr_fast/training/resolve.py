@@ -9,11 +9,11 @@ from typing import Any
 
 import yaml
 
-from imr_fast.errors import InputError
-from imr_fast.files import check_format
+from imr_fast.errors import InputError, naming
+from imr_fast.files import check_format, path_of
 from imr_fast.names import is_code
 from imr_fast.training.presets import PRESETS
-from imr_fast.training.settings import NAMES, Settings
+from imr_fast.training.settings import NAMES, SIZES, Settings, conform
 
 FORMAT = 1
 SETTINGS_FILE = "settings.yaml"
@@ -51,17 +51,24 @@ class _Loader(yaml.SafeLoader):
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        content = yaml.load(Path(path).read_bytes(), _Loader)
+        content = yaml.load(path_of(path).read_bytes(), _Loader)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(
             f"{path}: cannot be read as YAML: {' '.join(str(error).split())}"
         ) from error
     if not isinstance(content, dict):
         raise InputError(f"{path}: expected lines of the form `name: value`")
+    if "format" in content:  # a run's own file, where a newer setting is absent since it was off
+        content.setdefault("warmup_stages", None)
     check_format(content.pop("format", FORMAT), FORMAT, Path(path))
     values = {str(name).replace("-", "_"): value for name, value in content.items()}
     _check_names(values, f"{path}: ")
-    return values
+    with naming(path):
+        return check_types(values)
+
+
+def check_types(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: conform(name, value) for name, value in values.items()}
 
 
 def stored_form(settings: Settings) -> dict[str, Any]:
@@ -90,11 +97,11 @@ def resolve(
         defaults = {} if "preset" in given else defaults or {}
         return Settings(**{"preset": preset, **PRESETS[preset], **defaults, **given})
     before, settings = Settings(**stored), Settings(**{**stored, **given})
-    built_in = not any(is_code(each.model) for each in (before, settings))
+    # A model that was loaded or supplied has its own sizes, whatever the settings say.
+    is_built = not any(is_code(each.model) or each.init for each in (before, settings))
+    free = _FREE - {"model"} if is_built else _FREE | set(SIZES)
     for name in NAMES:
-        if (name not in _FREE or (name == "model" and built_in)) and getattr(
-            settings, name
-        ) != getattr(before, name):
+        if name not in free and getattr(settings, name) != getattr(before, name):
             raise InputError(
                 f"{settings.out}: the run has {name} = {getattr(before, name)!r}, and cannot be "
                 f"resumed with {getattr(settings, name)!r}"

@@ -6,9 +6,12 @@ import typing
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from imr_fast.engine.rollout import check_depths
+import torch
+
+from imr_fast.engine.rollout import MAX_BATCH, check_depths
 from imr_fast.errors import InputError, check_count, check_number
 from imr_fast.models import FAMILIES
+from imr_fast.models.base import MAX_WIDTH
 from imr_fast.names import is_code
 
 
@@ -118,7 +121,10 @@ class Settings:
     block_lr_scale: float = 1.0
     """Multiplies the learning rate of the recurrent block, for Deep Thinking or an ImR."""
     warmup: int = 2000
-    """Updates over which the learning rate rises linearly."""
+    """Updates over which the learning rate rises."""
+    warmup_stages: int | None = None
+    """By default it rises linearly. With N it is 1 − exp(−n / N) in the nth of N equal stages, and
+    full from the last on, as in Deep Thinking's code."""
     decay_steps: int | None = None
     """The update at which a cosine decay reaches 2% of the rate; by default there is no decay."""
     clip: float | None = None
@@ -143,11 +149,13 @@ class Settings:
     """Log to this Weights & Biases project too."""
 
     def __post_init__(self) -> None:
-        for name, kind in typing.get_type_hints(Settings).items():
-            value = _conform(name, getattr(self, name), kind)
+        for name in NAMES:
+            value = conform(name, getattr(self, name))
             object.__setattr__(self, name, value)
             if type(value) is int:
-                check_count(name, value, 0 if name in _MAY_BE_ZERO else 1, 2**63 - 1)
+                check_count(
+                    name, value, 0 if name in _MAY_BE_ZERO else 1, _MOST.get(name, 2**63 - 1)
+                )
             elif type(value) is float:
                 check_number(name, value, 0, 1 if name in _SHARES else 1e30)
         grad_steps = self.grad_steps if self.method == "deep-supervision" else None
@@ -172,12 +180,16 @@ class Settings:
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Settings))
+SIZES = NAMES[NAMES.index("width") : NAMES.index("inner") + 1]
+_KINDS = typing.get_type_hints(Settings)
+_MOST = {"batch": MAX_BATCH, "width": MAX_WIDTH}
 _MAY_BE_ZERO = {"seed", "prefix", "grad_steps", "burn_in", "warmup", "steps"}
 _SHARES = {"damping", "exploration", "replace_probability", "progressive_weight", "ema"}
 
 
-def _conform(name: str, value: Any, kind: Any) -> Any:
-    """`value` as a setting of type `kind`. YAML reads 1e-4 as text, and a path may be a Path."""
+def conform(name: str, value: Any) -> Any:
+    """`value` in that setting's type. YAML reads 1e-4 as text, and a path may be a Path."""
+    kind = _KINDS[name]
     kinds = typing.get_args(kind) if isinstance(kind, types.UnionType) else (kind,)
     if typing.get_origin(kind) is Literal:
         if value not in typing.get_args(kind):
@@ -189,13 +201,15 @@ def _conform(name: str, value: Any, kind: Any) -> Any:
         return value
     if str in kinds and hasattr(value, "__fspath__"):
         return value.__fspath__()
+    if isinstance(value, torch.device):
+        return str(value)
     if not isinstance(value, bool):
         try:
             if float in kinds:
                 return float(value)
             if int in kinds and float(value).is_integer():
                 return int(float(value))
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             pass
     wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
     raise InputError(f"{name} must be {wanted[kinds[0]]}, not {value!r}")

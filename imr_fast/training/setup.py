@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,16 +20,22 @@ from imr_fast.core.task import Task
 from imr_fast.data.dataset import SAMPLE, DataSet
 from imr_fast.data.hashing import seeds_for
 from imr_fast.engine.output import Output
-from imr_fast.engine.replay import graph_nodes
+from imr_fast.engine.replay import leaves_behind
 from imr_fast.engine.rollout import rollout
 from imr_fast.errors import InputError, naming
+from imr_fast.evaluation.checking import unscored_examples
 from imr_fast.evaluation.fitting import Fit, evaluating, fit
 from imr_fast.evaluation.precision import compute_in
 from imr_fast.models import FAMILIES
 from imr_fast.models.base import Model
+from imr_fast.tasks.overlap import seen_after
+from imr_fast.tasks.sources import first_that_fits
+from imr_fast.training.memory import check_room
 from imr_fast.training.settings import Settings
 from imr_fast.training.splits import for_validation, training_splits
 from imr_fast.training.supplied import Supplied, not_imported
+
+BYTES_A_WEIGHT = 16  # at the least, with its gradient and two moments
 
 Stored = tuple[own.Sections, dict[str, Any]]
 
@@ -43,6 +50,7 @@ class Setup:
     train: Fit  # its task has the run's loss
     validation: DataSet
     start_only: set[Tensor]  # weights that an update reaches only through a new example's start
+    digest: str  # of the training data
 
 
 def dtype_of(settings: Settings, model: Trainable, device: torch.device) -> torch.dtype | None:
@@ -67,7 +75,11 @@ def _tokens(*splits: DataSet) -> int:
 
 
 def _model(
-    settings: Settings, supplied: Supplied, stored: Stored | None, *splits: DataSet
+    settings: Settings,
+    supplied: Supplied,
+    stored: Stored | None,
+    device: torch.device,
+    *splits: DataSet,
 ) -> Trainable:
     if stored is not None:
         with naming(settings.out):
@@ -81,9 +93,18 @@ def _model(
     if settings.init is not None:
         return load(settings.init)
     shape = trees.tensors(splits[0].parts[0].read([0]))[0].shape[1:]
+
+    @cache
+    def tokens() -> int:
+        with torch.device("cpu"):
+            return _tokens(*splits)
+
+    sizes = dataclasses.asdict(settings), tuple(shape), tokens
+    with torch.device("meta"):
+        weights = sum(w.numel() for w in FAMILIES[settings.model].build(*sizes).parameters())
+    check_room(f"a model with {weights:,} weights", BYTES_A_WEIGHT * weights, device, "--width")
     with randomness.seeded(settings.seed):
-        build = FAMILIES[settings.model].build
-        return build(dataclasses.asdict(settings), tuple(shape), lambda: _tokens(*splits))
+        return FAMILIES[settings.model].build(*sizes)
 
 
 def _task(
@@ -128,7 +149,7 @@ def try_rollout(
 
 def _weights_behind(out: Output) -> set[Tensor]:
     outputs = trees.tensors((out.mean_logits, out.halt_logit))
-    return {node.variable for z in outputs for node in graph_nodes(z) if hasattr(node, "variable")}
+    return {weight for z in outputs for weight in leaves_behind(z)}
 
 
 def _check_trainable(
@@ -156,8 +177,18 @@ def _check_trainable(
 def set_up(
     settings: Settings, supplied: Supplied, device: torch.device, stored: Stored | None = None
 ) -> Setup:
-    train, candidates = training_splits(settings, supplied.data)
-    model = _model(settings, supplied, stored, train, candidates).to(device)
+    return first_that_fits(settings.data, partial(_set_up, settings, supplied, device, stored))
+
+
+def _set_up(
+    settings: Settings, supplied: Supplied, device: torch.device, stored: Stored | None, source: str
+) -> Setup:
+    train, candidates = training_splits(settings, supplied.data, source)
+    digest = train.digest()
+    distributed.check_same("training data", digest)
+    if stored is not None and stored[1]["run"]["data_sha256"] != digest:
+        raise InputError(f"{settings.data}: is not the data that this run was trained on")
+    model = _model(settings, supplied, stored, device, train, candidates).to(device)
     precision = compute_in(model, dtype_of(settings, model, device))
     task, assumption = _task(settings, supplied, stored, train, model)
     # The caller's own examples are taken as they are.
@@ -165,6 +196,9 @@ def set_up(
     validation = for_validation(candidates, seen, task, settings.validation_examples)
     with precision:
         fitted, checked = (fit(model, data, task, "reference") for data in (train, validation))
+    unscored_examples(checked.data, checked.task)
+    earlier = getattr(model, "_trained_on", {})
+    vars(model)["_trained_on"] = seen_after(earlier, task, train.parts[0])
     out, start_only = _check_trainable(model, fitted, precision), set()
     if settings.method == "deep-supervision" and settings.grad_steps == settings.depth:
         carried = try_rollout(model, fitted, precision, 3, state=out.state)
@@ -174,4 +208,6 @@ def set_up(
     trained._stablemax = settings.loss == "stablemax"
     fitted = dataclasses.replace(fitted, task=trained)
     is_assumed = supplied.task is None and settings.task == "auto"
-    return Setup(model, precision, task, is_assumed, assumption, fitted, checked.data, start_only)
+    return Setup(
+        model, precision, task, is_assumed, assumption, fitted, checked.data, start_only, digest
+    )

@@ -12,6 +12,7 @@ from imr_fast.core.reasoner import Reasoner, device_of
 from imr_fast.core.state import State
 from imr_fast.errors import InputError
 from imr_fast.evaluation.fitting import Fit
+from imr_fast.training.memory import check_room
 from imr_fast.training.queues import Examples, Numbers
 from imr_fast.training.sampler import Sampler
 from imr_fast.training.settings import Settings
@@ -35,6 +36,8 @@ class Slots:
             raise InputError(f"a batch of {settings.batch} is too small for so many processes")
         shares = np.array_split(np.arange(settings.batch), distributed.world_size())
         self.ids, device = shares[distributed.rank()], device_of(model)
+        each = sum(part.nbytes for part in trees.tensors((fit.samples[0].x, fit.samples[0].state)))
+        check_room(f"a batch of {settings.batch:,}", 2 * each * len(self.ids), device, "--batch")
         self.queue = Examples(Sampler(model, fit, settings), settings.batch, self.ids, device)
         self.numbers = Numbers(settings, self.ids, self.queue.stretch, device)
         # The examples that each has been through, and the inner loops run on its present one.

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from imr_fast.core.task import Task
-from imr_fast.data.dataset import DataSet, Part, chunks
-from imr_fast.data.splitting import plain_signatures
+from imr_fast.data.dataset import DataSet, Part
 from imr_fast.errors import InputError
-from imr_fast.tasks.builtin import RuledTask
+from imr_fast.tasks.overlap import distinct, signatures
 from imr_fast.tasks.sources import load_data, splits_of
 from imr_fast.training.settings import Settings
 
@@ -21,12 +20,14 @@ def _only_part(data: DataSet) -> Part:
 
 
 def training_splits(
-    settings: Settings, in_memory: Mapping[str, DataSet]
+    settings: Settings, in_memory: Mapping[str, DataSet], source: str | None = None
 ) -> tuple[DataSet, DataSet]:
-    """The training data, and the candidates for validation. No test data is read."""
-    source, wanted, held = settings.data, settings.train_examples, settings.validation_examples
+    """The training data, and the candidates for validation. `source` stands for `settings.data`."""
+    source = source or settings.data
+    wanted, held = settings.train_examples, settings.validation_examples
     has_own = "data" not in in_memory and "validation" in splits_of(source)
-    elsewhere = settings.validation_data or (source if has_own else None)
+    elsewhere = settings.validation_data and type(source)(settings.validation_data)
+    elsewhere = elsewhere or (source if has_own else None)
     limit = wanted if elsewhere or not wanted else wanted + held
     if (train := in_memory.get("data")) is None:
         train = load_data(source, "train", limit)
@@ -56,26 +57,9 @@ def for_validation(candidates: DataSet, train: DataSet | None, task: Task, limit
     """One member of each group, less those that are among the `train` puzzles."""
     part = _only_part(candidates)
     part = part.select(part.bounds[:-1])
-    if train is None or not isinstance(part.inputs[:1], np.ndarray):
+    theirs = None if train is None else signatures(task, distinct(task, train.parts[0]))
+    if theirs is None or (ours := signatures(task, part)) is None:
         return candidates.with_parts(part.first(limit))
-    seen, signatures = train.parts[0], plain_signatures
-    if isinstance(task, RuledTask):
-        signatures = task.signatures
-        seen = seen.select(seen.bounds[:-1]) if task.has_symmetric_groups else seen
-    ours, theirs = (
-        np.concatenate([signatures(rows) for _, rows in chunks(p.inputs)]) for p in (part, seen)
-    )
     if not len(fresh := np.flatnonzero(~np.isin(ours, theirs))):
         raise InputError(f"{candidates.name}: every validation puzzle is also a training puzzle")
     return candidates.with_parts(part.select(fresh[:limit]))
-
-
-def test_source(settings: Settings, in_memory: Mapping[str, DataSet]) -> DataSet | str | None:
-    """What the final evaluation reads; None if only the validation puzzles are held out."""
-    if "test_data" in in_memory:
-        return in_memory["test_data"]
-    if settings.test_data is not None:
-        splits_of(settings.test_data)  # a wrong path is refused now, not after training
-        return settings.test_data
-    has_own = "data" not in in_memory and "test" in splits_of(settings.data)
-    return settings.data if has_own else None

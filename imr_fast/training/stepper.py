@@ -20,7 +20,7 @@ class Stepper:
     def __init__(self, update: Update, say: Callable[[str], None]) -> None:
         self.update, self._say, model = update, say, update.setup.model
         self.totals = torch.zeros_like(update.sums)
-        self._device, self._is_applying = update.sums.device, False
+        self._device, self._is_applying, self._is_first = update.sums.device, False, True
         self._roots = {"model": model, "task": update.setup.train.task}
         self._facts: python_state.Facts = {}
         self._may_replay = update.settings.cuda_graph and getattr(model, "cuda_graph", True)
@@ -35,13 +35,14 @@ class Stepper:
             self._facts = facts
 
     def take(self, step: int) -> None:
-        update = self.update
+        # The first update's recomputation is compared with its forward pass, which needs a read.
+        update, is_first, self._is_first = self.update, self._is_first, False
         weigh, apply = ("weigh", update.weigh), ("apply", self._apply)
         first, *rest = METHODS[update.settings.method](update, step)
         gradient = [[("clear", update.clear), first], *([segment] for segment in rest)]
         with (
             torch.enable_grad(),
-            unread(),
+            contextlib.nullcontext() if is_first else unread(),
             update.updater.others_frozen(),
             contextlib.nullcontext() if self._may_replay else graphs.enclosed(),
         ):

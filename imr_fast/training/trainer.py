@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,10 +21,11 @@ from imr_fast.core.devices import mark
 from imr_fast.core.noise import Noise
 from imr_fast.core.reasoner import device_of
 from imr_fast.data.hashing import host_seeds
-from imr_fast.errors import BackendError, DivergedError, InputError
+from imr_fast.errors import BackendError, DivergedError
 from imr_fast.evaluation.fitting import evaluating
 from imr_fast.kernels.backends import warn_once
 from imr_fast.kernels.plan import backend_of
+from imr_fast.models.weights import fill
 from imr_fast.training.footprint import Footprint, first_choice
 from imr_fast.training.methods import FIGURES, Update
 from imr_fast.training.resolve import stored_form
@@ -49,7 +52,10 @@ class Trainer:
         self.settings, self._asked, self.setup, self.step = settings, settings, setup, 0
         self.validated_at: int | None = None
         self.best: dict[str, Any] | None = None  # its step and its merit
-        self._digest, self._device = setup.train.data.digest(), device_of(setup.model)
+        self.best_is_stale = False  # whether that merit may be from other validation data
+        self.saved_at: int | None = None
+        self.wandb_id: str | None = secrets.token_hex(8)  # release 1 stored none
+        self._validation_digest, self._device = setup.validation.digest(), device_of(setup.model)
         self._startup, self._lead = startup.seconds(), 2  # the updates that may be queued
         self.model = setup.model.train()
         self.slots, self.updater = (
@@ -157,12 +163,18 @@ class Trainer:
         with evaluating(self.model), self.updater.averaged():
             yield
 
-    def validate(self) -> dict[str, float]:
-        with self.averaged(), self._seeded(0), self.setup.precision:
-            size = self.stepper.update.footprint.micro_batch
-            return validate(
-                self.model, self.setup.train.task, self.setup.validation, self.settings, size
-            )
+    def validate(self, other: own.Sections | None = None) -> dict[str, float]:
+        """The averaged weights, or those of another checkpoint of this run."""
+        setup, size = self.setup, self.stepper.update.footprint.micro_batch
+        kept = copy.deepcopy(own.storable(self.model)) if other else None
+        try:
+            with self.averaged(), self._seeded(0), setup.precision:
+                if other:
+                    fill(self.model, other["model"] | other.get("ema", {}))
+                return validate(self.model, setup.train.task, setup.validation, self.settings, size)
+        finally:
+            if kept:
+                fill(self.model, kept)
 
     def save(self, path: Path, *, resumable: bool) -> None:
         sections: dict[str, dict[str, Tensor]] = {"ema": self.updater.ema_by_every_name()}
@@ -174,7 +186,9 @@ class Trainer:
             "step": self.step,
             "validated_at": self.validated_at,
             "best": self.best,
-            "data_sha256": self._digest,
+            "data_sha256": self.setup.digest,
+            "validation_sha256": self._validation_digest,
+            "wandb_id": self.wandb_id,
             "task": tasks.name_of(self.setup.task),
             "backend": backend_of(self.settings.backend),
             "kernels": self.settings.backend,
@@ -182,12 +196,16 @@ class Trainer:
             "settings": stored_form(self._asked),
         }
         distributed.on_first(lambda: own.write(path, self.model, sections, {"run": run}))
+        self.saved_at = self.step if resumable else self.saved_at
 
     def _restore(self, sections: own.Sections, header: dict[str, Any]) -> None:
         run = header["run"]
-        if run["data_sha256"] != self._digest:
-            raise InputError(f"{self.settings.data}: is not the data that this run was trained on")
+        self.saved_at, self.wandb_id = run["step"], run.get("wandb_id")
+        is_other = run.get("validation_sha256") != self._validation_digest
+        self.best_is_stale = is_other and run["best"] is not None
         self.step, self.validated_at, self.best = run["step"], run["validated_at"], run["best"]
+        if "validation_sha256" in run and is_other:
+            self.validated_at = None
         self.updater.load(sections.get("optimizer", {}), sections.get("ema"))
         self.updater.number.fill_(self.step)
         self.slots.restore(sections["slots"], like=self.setup.train.samples[0].state)

@@ -97,13 +97,13 @@ class Updater:
         """From the first non-finite update on, nothing changes."""
         settings, main, values = self._settings, self._main, self._values()
         self.number += 1
-        is_first = ~self.flat.sum(dtype=torch.float64).isfinite() & (self.failed_at == 0)
+        is_first = ~self.flat.sum(dtype=self._steps.dtype).isfinite() & (self.failed_at == 0)
         is_sound = self.failed_at.add_(is_first * self.number) == 0
         gradient = self._gradient.where(is_sound, 0)
         if settings.clip is not None:
             gradient *= (settings.clip / (gradient.norm() + 1e-6)).clamp(max=1)
 
-        moves = ((self._reached > 0) & is_sound).double()
+        moves = ((self._reached > 0) & is_sound).to(self._steps.dtype)
         steps = self._steps.add_(moves).clamp(min=1)
         corrections = 1 - settings.beta1**steps, (1 - settings.beta2**steps).sqrt()
         by_weight = torch.stack([moves * self._rates * rate_factor, moves, *corrections])

@@ -8,6 +8,7 @@ import torch
 from imr_fast import distributed
 from imr_fast.core import trees
 from imr_fast.core.answers import Answers
+from imr_fast.core.devices import upload
 from imr_fast.core.reasoner import Reasoner, device_of
 from imr_fast.core.state import by_example
 from imr_fast.core.task import Task
@@ -32,7 +33,7 @@ def validate(
     """Accuracies and task loss. Each example has the same start and noise at every validation."""
     (part,), device = data.parts, device_of(model)
     mine = np.arange(distributed.rank(), len(part), distributed.world_size())
-    sums = torch.zeros(5, dtype=torch.float64, device=device)
+    sums = upload(np.zeros(6), device)
     for first in range(0, len(mine), size):
         rows = mine[first : first + size]
         x, target = trees.to(part.batch(rows), device)
@@ -47,12 +48,12 @@ def validate(
         answers = Answers(task, x, target)
         cells = by_example(answers.scored).sum(1)
         wrong = answers.differences(answers.predict(out.mean_logits))
-        solved, right = (wrong == 0) & out.finite, (cells - wrong) * out.finite
-        figures = solved, right, cells, answers.loss(out.mean_logits), answers.weight
-        sums += torch.stack([each.sum(dtype=torch.float64) for each in figures])
-    solved, right, cells, loss, weight = distributed.add_up(sums).tolist()
+        solved, right = (wrong == 0) & out.finite & (cells > 0), (cells - wrong) * out.finite
+        figures = solved, right, cells, answers.loss(out.mean_logits), answers.weight, cells > 0
+        sums += torch.stack([each.sum(dtype=sums.dtype) for each in figures])
+    solved, right, cells, loss, weight, examples = distributed.add_up(sums).tolist()
     loss, share = loss / max(1, weight), right / max(1, cells)
-    return {"accuracy": solved / len(part), "cell_accuracy": share, "loss": loss}
+    return {"accuracy": solved / max(1, examples), "cell_accuracy": share, "loss": loss}
 
 
 def merit(figures: dict[str, float], settings: Settings) -> list[float]:

@@ -105,6 +105,7 @@ def test_headers_are_checked(change, message):
     imr_fast.save(lively_dt(4), "model")
     with safetensors.safe_open("model", "pt") as file:
         header = json.loads(file.metadata()["imr_fast"]) | change
+    del header["header_crc32"]  # as in release 1's files
     safetensors.torch.save_file(
         safetensors.torch.load_file("model"), "other", {"imr_fast": json.dumps(header)}
     )

@@ -9,6 +9,7 @@ from PIL import Image
 import imr_fast
 from imr_fast.tasks.mazes import files as maze_files
 from imr_fast.tasks.mazes import grids as mazes
+from imr_fast.tasks.mazes import pictures
 from imr_fast.tasks.sources import load_data
 from tests.helpers import outside_data, small_eqr
 
@@ -79,7 +80,7 @@ def test_every_form_of_a_maze(command, name, write):
 
 def test_drawing_a_maze(command):
     assert SOLVED in command("solve", "dt-maze-small", TEXT, "--picture", "answer.png")
-    assert maze_files.to_text(maze_files.from_png(Path("answer.png").read_bytes(), "")) == TEXT
+    assert maze_files.to_text(pictures.from_file(Path("answer.png").read_bytes(), "")) == TEXT
     assert "not taken" in command(
         "solve", "dt-maze-small", TEXT, "--picture", "answer.png", status=2
     )

@@ -200,7 +200,7 @@ def other_heads(problem, count):
 @pytest.mark.parametrize(
     ("device", "width", "count"),
     [
-        ("thread", 20, 2),
+        pytest.param("thread", 20, 2, marks=pytest.mark.slow),
         ("address", 20, 6),  # more heads than the scratch of this width has planes
         pytest.param("gpu", 128, 3, marks=pytest.mark.gpu),
         pytest.param("gpu", 256, 6, marks=pytest.mark.gpu),
@@ -226,6 +226,7 @@ def test_several_heads_ride_one_trajectory(device, width, count):
 
 
 @on("address")
+@pytest.mark.slow
 def test_wrong_pixels_and_losses_with_a_burn_in(device, monkeypatch):
     problem = Problem(device, 8, (2, 15, 19))  # two blocks score each image
     heads = other_heads(problem, 2)
@@ -332,7 +333,11 @@ def test_overflow_in_float16_becomes_nan(device, sign):
 @on("plain")
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("dt-odd", BF16), ("dt-odd", FP16), pytest.param("dt-128", FP16, marks=pytest.mark.slow)],
+    [
+        ("dt-odd", BF16),
+        pytest.param("dt-odd", FP16, marks=pytest.mark.slow),
+        pytest.param("dt-128", FP16, marks=pytest.mark.slow),
+    ],
 )
 def test_conformance(device, name, dtype, monkeypatch):
     case = json.loads((FIXTURES / "cases" / "cases.json").read_text())[name]

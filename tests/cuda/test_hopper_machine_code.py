@@ -41,6 +41,7 @@ def instructions(binary):
     return {name: re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", code) for name, code in kernels}
 
 
+@pytest.mark.slow
 def test_the_kernels_neither_spill_nor_serialise():
     report = nvcc("-O3", "-cubin", "-Xptxas=-v", ROOT / "csrc/cuda/hopper/deep_thinking.cu")
     assert not re.search(r"warning|Performance Loss|\(C75\d\d\)", report), report
@@ -68,6 +69,7 @@ def test_the_extension_holds_hoppers_instructions():
             assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in text, "its products do not overlap"
 
 
+@pytest.mark.slow
 def test_against_cute():
     headers = folder_of("cutlass_library") / "source" / "include"
     source = Path(__file__).with_name("against_cute.cu")

@@ -42,6 +42,7 @@ def test_fused_scoring_equals_plain_scoring_and_single_rollouts():
             assert 0 < solved < 12 and fused["accuracy"][readout][depth - 1] == int(solved) / 12
 
 
+@pytest.mark.slow
 def test_early_stopping_on_a_trained_model():
     report = imr_fast.run_evaluation(
         imr_fast.load(DT32), "ood-mazes:9", depth=5000, early_stop=True
@@ -182,6 +183,7 @@ def test_an_interrupted_evaluation_resumes():
     assert resumed.rows == whole.rows and resumed["accuracy"] == whole["accuracy"]
 
 
+@pytest.mark.slow
 def test_two_processes_count_each_example_once():
     model = small_eqr(cells=16)
     imr_fast.save(model, "model")

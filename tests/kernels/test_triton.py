@@ -38,14 +38,16 @@ def against_float64(model, x, dtype, **options):
     return [(error(a, true), error(b, true)) for a, b, true in zip(ours, plain, truth, strict=True)]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     "sizes",
     [
         {"mixing": "mixer", "layers": 2, "width": 44},
         {"mixing": "mixer", "width": 136},
         {"mixing": "attention", "layers": 2, "width": 44},
-        {"mixing": "attention", "width": 144, "heads": 3},
+        pytest.param({"mixing": "attention", "width": 144, "heads": 3}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -88,7 +90,7 @@ def test_deep_thinking_is_scored_as_the_reference_scores_it():
     assert all(ours[key] == plain[key] for key in ("accuracy", "stability", "median_settled_at"))
 
 
-@pytest.mark.parametrize("mixing", ["mixer", "attention"])
+@pytest.mark.parametrize("mixing", ["mixer", pytest.param("attention", marks=pytest.mark.slow)])
 def test_many_steps_with_noise_burn_in_and_gradients(mixing):
     model = small_eqr(mixing).to(DEVICE)
     x = batch_for(model, 2).to(DEVICE)
@@ -221,7 +223,8 @@ def test_opcheck():
 
 
 @pytest.mark.parametrize(
-    ("mixing", "dtype"), [("mixer", torch.float16), ("attention", torch.float32)]
+    ("mixing", "dtype"),
+    [("mixer", torch.float16), pytest.param("attention", torch.float32, marks=pytest.mark.slow)],
 )
 def test_fullgraph_compile(mixing, dtype):
     torch.compiler.reset()

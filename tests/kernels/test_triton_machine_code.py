@@ -21,7 +21,8 @@ LOOPS = ["mixing", "swiglu", "attention", "between"]
 @pytest.mark.parametrize(
     ("capability", "dtype", "size", "operations"),
     [
-        (90, "bfloat16", "many", list(OPERATIONS)),
+        (90, "bfloat16", "many", ["mixing", "attention", "dt_loop", "scoring", "distances"]),
+        pytest.param(90, "bfloat16", "many", list(OPERATIONS), marks=pytest.mark.slow),
         pytest.param(
             90, "float16", "few", [*SIZED, "attention", "dt_loop"], marks=pytest.mark.slow
         ),

@@ -73,7 +73,7 @@ def test_trm_checkpoint():
     ("size", "count", "mean", "last"),
     [
         (9, 100, [71, 98, 100, 100, 99], [93, 98, 98, 98, 98]),
-        (19, 30, [0, 3, 9, 18, 28], [2, 5, 19, 27, 28]),
+        pytest.param(19, 30, [0, 3, 9, 18, 28], [2, 5, 19, 27, 28], marks=pytest.mark.slow),
     ],
 )
 def test_trained_dt_solves_as_many_mazes_as_upstream(size, count, mean, last):

@@ -9,10 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from imr_fast import tasks
-from imr_fast.data.text import numbered_lines
 from imr_fast.errors import InputError
 from imr_fast.tasks.sources import load_data
-from imr_fast.tasks.sudoku.text import read_entries
+from imr_fast.tasks.sudoku.reading import entries_of
 from tests.helpers import outside_data
 
 PART = load_data("sudoku", "test", 2).parts[0]
@@ -94,7 +93,7 @@ def test_sudoku_extreme_from_the_hub(monkeypatch):
 def read(content, encoding="utf-8"):
     Path("file").write_bytes(content.encode(encoding) if isinstance(content, str) else content)
     with Path("file").open("rb") as file:
-        grids = [entry.grids() for entry in read_entries(numbered_lines(file, "file"), "file")]
+        grids = [entry.grids() for entry in entries_of(file, "file")]
     return [
         tuple(None if grid is None else "".join(map(str, grid)) for grid in pair) for pair in grids
     ]

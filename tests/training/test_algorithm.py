@@ -27,7 +27,7 @@ from imr_fast.training.supplied import Supplied
 from imr_fast.training.trainer import Trainer
 from imr_fast.training.updater import Updater
 from imr_fast.training.validation import validation_window
-from tests.helpers import TINY, assert_same, gloo_threads, python
+from tests.helpers import TINY, assert_same, python
 
 DT = {"preset": "dt-imr", "data": "dt-mazes:size=5", "width": 4, "depth": 3, "grad_steps": 3}
 
@@ -272,4 +272,3 @@ if __name__ == "__main__":
         assert distributed.world_size() == 2
         results = [third_gradient(case) for case in CASES]
         distributed.on_first(lambda: torch.save(results, sys.argv[1]))
-    assert not gloo_threads()

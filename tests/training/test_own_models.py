@@ -92,6 +92,7 @@ def weights_after(**settings):
     return train(precision="float64", batch=5, **settings).model.state_dict()
 
 
+@pytest.mark.slow
 def test_micro_batches_and_two_processes_give_the_same_weights():
     truth = weights_after(out="one")
     torch.testing.assert_close(weights_after(out="micro", micro_batch=2), truth, rtol=0, atol=1e-9)
@@ -132,8 +133,9 @@ def test_roles_come_from_the_model_and_not_from_names():
 
 @pytest.mark.parametrize(
     ("settings", "figure"),
-    [({"steps": 150}, "cell_accuracy"), pytest.param({}, "accuracy", marks=pytest.mark.slow)],
+    [({"steps": 150}, "cell_accuracy"), ({}, "accuracy")],
 )
+@pytest.mark.slow
 def test_a_shift_of_16_cells_and_6_tokens_is_no_sudoku(settings, figure):
     for split, count in (("train", 1200), ("test", 100)):
         x = np.random.default_rng(count).integers(1, 6, (count, 16))

@@ -124,7 +124,13 @@ def test_presets_hold_the_papers_tables(preset):
     assert {name: getattr(settings, name) for name in PAPER[preset]} == PAPER[preset]
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(
+    "preset",
+    [
+        pytest.param(name, marks=pytest.mark.slow) if "no-prefix" in name else name
+        for name in PRESETS
+    ],
+)
 def test_each_preset_runs_two_updates(preset):
     """At its own depth, with its own model, on small grids."""
     data = {"maze": "maze-unique:size=6", "dt": "dt-mazes:size=5"}.get(
@@ -208,10 +214,12 @@ def test_an_unknown_flag(command):
 
 def test_selection_never_reads_test_data():
     export("sudoku:size=4,count=20", Path("data"))
+    tested = imr_fast.run_training(TINY, data="data", evaluate=True, validate_every=1)
     Path("data/test/all__inputs.npy").write_text("unreadable")
-    with pytest.raises(ValueError, match=r"not a \.npy file"):
-        imr_fast.run_training(TINY, data="data", out="run", evaluate=True)
-    assert imr_fast.load("run/best.safetensors").config.cells == 16
+    untested = imr_fast.run_training(TINY, data="data", validate_every=1)
+    torch.testing.assert_close(
+        tested.model.state_dict(), untested.model.state_dict(), rtol=0, atol=0
+    )
 
 
 def test_validation_excludes_training_puzzles_up_to_symmetry():

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from imr_fast.core import trees
+from imr_fast.core.devices import is_transformed
 from imr_fast.core.loop import PlainLoop
 from imr_fast.core.state import State, copy_state
 from imr_fast.engine.capture.checked import Graphs, Work, rehearse
@@ -65,7 +66,7 @@ _known: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary
 
 def _is_unobserved() -> bool:
     """Autograd in either direction, torch.func and dispatch modes must all see every operator."""
-    is_dual = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    is_dual = forward_ad._current_level >= 0 or is_transformed()
     return not (torch.is_grad_enabled() or is_dual or torch._C._len_torch_dispatch_stack())
 
 

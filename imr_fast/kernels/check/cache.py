@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from imr_fast.files import write_text
+from imr_fast.kernels import cards
 from imr_fast.kernels.check import settings
 from imr_fast.kernels.check.values import Verdict
 from imr_fast.kernels.variants import Case
@@ -36,7 +37,7 @@ def folder() -> Path:
 def _software() -> str:
     """Changes with any code that could change a verdict."""
     package = Path(__file__).parents[2]
-    versions = torch.__version__, torch.version.cuda, torch.backends.cudnn.version()
+    versions = torch.__version__, torch.version.cuda, cards.cudnn_version()
     digest = hashlib.sha256(repr(versions).encode())
     for distribution in importlib.metadata.distributions(name="triton"):
         digest.update(distribution.version.encode())

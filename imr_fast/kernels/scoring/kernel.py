@@ -118,5 +118,5 @@ def score(tally: Tally) -> None:
         WIDTH=width,
         CLASSES=cover(classes),
         # Three TF32 products keep about the digits of float32, which the head computes in.
-        PRECISION="ieee" if tally.high.dtype == torch.float32 else "tf32x3",
+        PRECISION="ieee" if tally.high.dtype == torch.float32 or torch.version.hip else "tf32x3",
     )

@@ -47,4 +47,6 @@ def element_type(tensor: Tensor) -> Any:
 
 def precision(dtype: torch.dtype) -> str:
     """float32 products use TF32 only where the user has asked torch for it."""
+    if torch.version.hip:  # AMD's Triton knows no TF32
+        return "ieee"
     return "tf32" if dtype != torch.float32 or cards.uses_tf32("matmul") else "ieee"

@@ -8,5 +8,6 @@ FAMILY = Family(
     DeepThinking,
     lambda settings, shape, tokens: DeepThinking(settings["width"]),
     importer.read,
+    lambda model: {"width": model.config.width},
     importer.head_moments,
 )

@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from imr_fast.core.devices import precise
 from imr_fast.core.dynamics import Dynamics
 from imr_fast.core.loop import Loop
 from imr_fast.core.noise import Noise
@@ -63,7 +65,7 @@ class DeepThinking(Model):
     def confidence(self, logits: Tensor, x: Tensor) -> Tensor:
         """(batch,): the top softmax probability, summed over the open pixels."""
         top = (logits[:, 1] - logits[:, 0]).abs().sigmoid()
-        return (top * (x != 0).any(1)).sum((1, 2), dtype=torch.float64)
+        return (top * (x != 0).any(1)).sum((1, 2), dtype=precise(x))
 
 
 class _Dynamics(Dynamics):
@@ -72,8 +74,9 @@ class _Dynamics(Dynamics):
     def __init__(self, model: DeepThinking, x: Tensor, noise: Noise, plan: str) -> None:
         self.backend, self._plan, self._model, self._x = backend_of(plan), plan, model, x
         weights = [
-            conv.get_parameter("weight") for conv in (model.recall, *model.residual, *model.head)
+            cast(Tensor, conv.weight) for conv in (model.recall, *model.residual, *model.head)
         ]
+        self._reads = weights
         self._looping, self._kernels = dt.build(plan, weights, x, noise)
 
     def start(self, state: Tensor | None) -> Tensor:

@@ -20,4 +20,15 @@ def _build(settings: Mapping[str, Any], shape: tuple[int, ...], tokens: Callable
     )
 
 
-FAMILY = Family(EqR, _build, importer.read)
+def _sizes(model: EqR) -> dict[str, Any]:
+    config = model.config
+    sizes = {name: getattr(config, name) for name in _SAME_NAMES if name != "noise"}
+    is_one = config.mixing == "attention" or config.channel_inner == config.position_inner
+    sizes |= {
+        "inner": config.channel_inner if is_one else None,
+        "inner_multiple": config.inner_multiple,
+    }
+    return sizes | ({"rope_base": config.rope_base} if config.rope_base else {})
+
+
+FAMILY = Family(EqR, _build, importer.read, _sizes)

@@ -1,11 +1,14 @@
 """The sizes of an EqR model."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Literal
 
 from imr_fast.errors import InputError, check_count, check_number
 from imr_fast.models.base import MAX_WIDTH
+
+_FIELDS_OF_RELEASE_1 = 17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,18 +32,23 @@ class EqRConfig:
     rope_base: float | None = 10_000.0  # None for attention with no position encoding
     eps: float = 1e-5
     stored_start: bool = False  # start from two stored vectors, as TRM does
+    high_start_sd: float = 1.0  # of the random start
+    low_start_sd: float = 1.0
+    rope_2d: bool = False  # half of each head turns with the row, and half with the column
+    grid_width: int | None = None  # for that; by default the grid is square
 
     def __post_init__(self) -> None:
         for name in ("tokens", "width", "heads", "inner_multiple"):
             check_count(name, getattr(self, name), 1, MAX_WIDTH)
-        for name in ("cells", "channel_inner", "position_inner"):
+        for name in ("cells", "channel_inner", "position_inner", "grid_width"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), 1, 4 * MAX_WIDTH)
         check_count("layers", self.layers, 1, 1024)
         check_count("low_updates", self.low_updates, 1, 1024)
         check_count("prefix", self.prefix, 0, 1024)
         check_number("damping", self.damping, 0, 1)
-        check_number("noise", self.noise)
+        for name in ("noise", "high_start_sd", "low_start_sd"):
+            check_number(name, getattr(self, name))
         check_number("eps", self.eps, 0, 1)
         check_number("expansion", self.expansion, 0.01, 1024)
         if self.rope_base is not None:
@@ -53,6 +61,17 @@ class EqRConfig:
             raise InputError(f"width {self.width} does not divide into {self.heads} heads")
         if self.mixing == "attention" and self.rope_base and self.width // self.heads % 2:
             raise InputError(f"RoPE needs an even head size, not {self.width // self.heads}")
+        if self.attention_heads and self.rope_2d and (self.prefix or self.width // self.heads % 4):
+            raise InputError("2-D RoPE needs a head size that 4 divides, and no prefix")
+
+    def __repr__(self) -> str:
+        """It is part of a model's hash, so a newer field shows only where it is in use."""
+        fields = dataclasses.fields(self)
+        newer = [f for f in fields[_FIELDS_OF_RELEASE_1:] if getattr(self, f.name) != f.default]
+        shown = (
+            f"{f.name}={getattr(self, f.name)!r}" for f in (*fields[:_FIELDS_OF_RELEASE_1], *newer)
+        )
+        return f"EqRConfig({', '.join(shown)})"
 
     @property
     def attention_heads(self) -> int:

@@ -1,5 +1,7 @@
 """Checkpoints of the EqR code, and of TRM, which has the same network."""
 
+import contextlib
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,14 @@ _NAMES = {
     "halt_weight": "q_head.weight",
     "halt_bias": "q_head.bias",
     "start": "H_init and L_init",
+}
+_SETTINGS = "all_config.yaml"
+# What EqR has beyond TRM, with upstream's name and default.
+_OWN = {
+    "damping": ("lambda_", 0.95),
+    "noise": ("noise_scale", 0.01),
+    "high_start_sd": ("H_init_std", 1.0),
+    "low_start_sd": ("L_init_std", 1.0),
 }
 _SWIGLU = {"gate_up": "mlp.gate_up_proj", "down": "mlp.down_proj"}
 _LAYER_NAMES = {
@@ -61,7 +71,7 @@ def _build(tensors: dict[str, Tensor], arch: dict[str, Any], **sizes: Any) -> Eq
     elif arch.get("puzzle_emb_len") and arch.get("puzzle_emb_ndim"):
         raise InputError(f"weight {_NAMES['prefix']} is missing")
     encoding = arch.get("pos_encodings", "rope")
-    if encoding not in ("rope", "none", None):
+    if encoding not in ("rope", "rope2d", "none", None):
         raise InputError(f"position encoding {encoding!r} is not supported")
 
     mixing = "mixer" if arch.get("mlp_t") else "attention"
@@ -80,41 +90,83 @@ def _build(tensors: dict[str, Tensor], arch: dict[str, Any], **sizes: Any) -> Eq
         "prefix": prefix,
         "low_updates": arch["L_cycles"],
         "channel_inner": shape_of(tensors, rename("layers.0.down"), 2)[1],
-        "rope_base": arch.get("rope_theta", 10_000.0) if encoding == "rope" else None,
+        "rope_base": arch.get("rope_theta", 10_000.0) if encoding in ("rope", "rope2d") else None,
         "eps": arch.get("rms_norm_eps", 1e-5),
     }
-    return assemble(lambda: EqR(**sizes), tensors, rename)
+    if is_2d := encoding == "rope2d" and mixing == "attention":
+        sizes |= {
+            "rope_2d": True,
+            "grid_width": arch.get("board_height") and arch.get("board_width"),
+        }
+    model = assemble(lambda: EqR(**sizes), tensors, rename)
+    for name, weight in model.named_parameters() if is_2d else ():
+        if name.endswith("mix_in"):
+            # Upstream pairs within each half of a head, and our kernels across the two halves.
+            quarters = weight.detach()[: 2 * width].view(2 * model.config.heads, 2, 2, -1)
+            quarters.copy_(quarters.transpose(1, 2).clone())
+    return model
 
 
-def _import_eqr(content: dict[str, Any], ema: bool) -> EqR:
-    tensors = tensors_in(content["model"], "'model'", _WRAPPERS)
+def _weights(section: Any, label: str) -> dict[str, Tensor]:
+    """Without the rows that a trainer keeps of its last batch."""
+    cached = ("puzzle_emb.local_weights", "puzzle_emb.local_ids")
+    return {k: v for k, v in tensors_in(section, label, _WRAPPERS).items() if k not in cached}
+
+
+def _yaml_arch(path: Path) -> dict[str, Any]:
+    try:
+        return _arch(yaml.safe_load(path.read_bytes()), str(path))
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"the checkpoint needs a readable {path} ({error})") from error
+
+
+def _missing_arch(tensors: dict[str, Tensor], beside: Beside) -> dict[str, Any]:
+    """For a file with no config: the one beside it, or else that of upstream's recipes."""
+    path = None
+    with contextlib.suppress(InputError):  # the Hub has no such file
+        path = beside(_SETTINGS)
+    if path is not None and path.exists():
+        return _yaml_arch(path)
+    is_mixer = any(".mlp_t." in key for key in tensors)
+    layers = {key.split(".")[2] for key in tensors if key.startswith("L_level.layers.")}
+    arch = {"num_heads": 8, "L_cycles": 6 if is_mixer else 4}
+    arch |= {"puzzle_emb_len": 16} if _NAMES["prefix"] in tensors else {}
+    warnings.warn(
+        f"the checkpoint has no config, so its settings are taken to be those of EqR's recipes: "
+        f"{', '.join(f'{k} {v}' for k, v in arch.items())}, lambda_ 0.95. If they were others, "
+        f"put the run's {_SETTINGS} beside it",
+        stacklevel=2,
+    )
+    return arch | {"mlp_t": is_mixer, "L_layers": len(layers)}
+
+
+def _import_eqr(content: dict[str, Any], ema: bool, beside: Beside) -> EqR:
+    tensors = _weights(content["model"], "'model'")
     if ema and (averaged := content.get("ema")):
         shadow = averaged.get("shadow", averaged) if isinstance(averaged, dict) else averaged
-        shadow = tensors_in(shadow, "'ema'", _WRAPPERS)
+        shadow = _weights(shadow, "'ema'")
         if missing := sorted(tensors.keys() - shadow.keys() - {_NAMES["prefix"]}):
             raise InputError(f"weight {missing[0]} is missing from 'ema'")
         tensors |= shadow
-    arch = _arch(content.get("config"), "its 'config'")
-    return _build(
-        tensors, arch, damping=arch.get("lambda_", 0.95), noise=arch.get("noise_scale", 0.01)
-    )
+    shape_of(tensors, _NAMES["embedding"], 2)
+    config = content.get("config")
+    arch = _missing_arch(tensors, beside) if config is None else _arch(config, "its 'config'")
+    return _build(tensors, arch, **{ours: arch.get(*theirs) for ours, theirs in _OWN.items()})
 
 
 def _import_trm(content: dict[str, Any], settings: Path) -> EqR:
-    tensors = tensors_in(content, "the file", _WRAPPERS)
+    tensors = _weights(content, "the file")
     if shape_of(tensors, "H_init", 1) != shape_of(tensors, "L_init", 1):
         raise InputError("H_init and L_init differ in size")
     tensors[_NAMES["start"]] = torch.stack([tensors.pop("H_init"), tensors.pop("L_init")])
-    try:
-        config = yaml.safe_load(settings.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"a TRM checkpoint needs a readable {settings} ({error})") from error
-    return _build(tensors, _arch(config, str(settings)), damping=1.0, noise=0.0, stored_start=True)
+    return _build(tensors, _yaml_arch(settings), damping=1.0, noise=0.0, stored_start=True)
 
 
 def read(content: dict[str, Any], ema: bool, beside: Beside) -> EqR | None:
     if "model" in content:
-        return _import_eqr(content, ema)
+        return _import_eqr(content, ema, beside)
     if any(str(key).endswith("H_init") for key in content):
-        return _import_trm(content, beside("all_config.yaml"))
+        return _import_trm(content, beside(_SETTINGS))
+    if any(str(key).endswith(_NAMES["embedding"]) for key in content):
+        return _import_eqr({"model": content}, ema, beside)
     return None

@@ -1,8 +1,11 @@
 """One layer of EqR's shared network."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
+from imr_fast.errors import InputError
 from imr_fast.kernels.attention.reference import rotation_table
 from imr_fast.kernels.eqr.reference import layer
 from imr_fast.kernels.noise import truncate
@@ -49,4 +52,13 @@ def rotation_for(config: EqRConfig, h: Tensor) -> Tensor | None:
     """RoPE's table for the positions of h."""
     if not (config.attention_heads and config.rope_base):
         return None
-    return rotation_table(h.shape[1], config.width // config.heads, config.rope_base, h)
+    cells, size = h.shape[1], config.width // config.heads
+    if not config.rope_2d:
+        return rotation_table(cells, size, config.rope_base, h)
+    columns = config.grid_width or math.isqrt(cells)
+    if cells % columns or not (config.grid_width or columns**2 == cells):
+        raise InputError(f"2-D RoPE needs a whole grid, and {cells} cells are none; set grid_width")
+    rows, across = (
+        rotation_table(n, size // 2, config.rope_base, h) for n in (cells // columns, columns)
+    )
+    return torch.cat([rows.repeat_interleave(columns, 1), across.repeat(1, cells // columns, 1)], 2)

@@ -101,7 +101,7 @@ class _Dynamics(Dynamics):
 
     def __init__(self, model: EqR, network: Network, plan: str) -> None:
         self.backend, self._plan, self.substeps = backend_of(plan), plan, network.low_updates + 1
-        self._model, self._network = model, network
+        self._model, self._network, self._reads = model, network, network.weights
         self._kernels = eqr.build(plan, network)
 
     def start(self, state: Pair | None) -> Pair:
@@ -119,7 +119,11 @@ class _Dynamics(Dynamics):
         if self._model.start is not None:
             return self._model.start[part].expand_as(like)
         seeds = self._network.noise.seeds(like)
-        return truncate(normal(seeds, part, like.shape[1], like.shape[2], self.backend))
+        config, draws = (
+            self._model.config,
+            normal(seeds, part, like.shape[1], like.shape[2], self.backend),
+        )
+        return truncate(draws, (config.high_start_sd, config.low_start_sd)[part])
 
     def substep(self, state: Pair, index: int) -> Pair:
         return self._kernels.substep(state, index)

@@ -1,9 +1,8 @@
-"""Mazes as people store them: text, .npy arrays and PNG pictures."""
+"""Mazes as people store them in text and in .npy arrays."""
 
-import io
 import itertools
 import math
-import warnings
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -12,16 +11,44 @@ import numpy as np
 from imr_fast.data.arrays import ArrayFile
 from imr_fast.errors import InputError, check_count, naming
 from imr_fast.tasks.mazes import grids as mazes
+from imr_fast.tasks.mazes import pictures
 
-MAX_PICTURE_SIDE = 8192
 SYMBOLS = "## SGo"  # by token
-_TOKENS = {"#": mazes.WALL, "█": mazes.WALL, "S": mazes.START, "G": mazes.GOAL}
+_TOKENS = {"#": mazes.WALL, "█": mazes.WALL, "S": mazes.START, "G": mazes.GOAL, "E": mazes.GOAL}
 _TOKENS |= dict.fromkeys(" .O_*", mazes.OPEN)
+_POSTS = re.compile(r"\s*([+o])((-+| +)\1)+\s*")  # as in +--+--+
+
+
+def has_end(line: str) -> bool:
+    """Whether this is a maze's line with its start or its goal."""
+    return bool(re.fullmatch(r"[#█ .o|SGE]*", line) and re.search("[SGE]", line))
 
 
 def _from_grid(tokens: np.ndarray) -> mazes.Maze:
     check_count("a maze's side", max(tokens.shape), 1, mazes.MAX_SIZE + 2)
-    return mazes.from_tokens(tokens)
+    return mazes.from_tokens(mazes.with_ends_at_gaps(tokens))
+
+
+def _without_posts(block: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    """A drawing of posts and walls, with one character for each of them and for each room."""
+    top = block[0][1].rstrip()
+    if not _POSTS.fullmatch(top) or "-" not in top:
+        return block
+    posts = [at for at, mark in enumerate(top) if mark == top[-1]]
+    cuts = [cut for post in posts for cut in (post, post + 1)]
+
+    def cell(text: str) -> str:
+        marks = set(text) - set(" .*")
+        return "#" if marks & {*"-|+"} else "".join(sorted(marks))[:1] or " "
+
+    lines = []
+    for place, (number, line) in enumerate(block):
+        line = line.rstrip()
+        cells = [cell(line[first:end]) for first, end in itertools.pairwise(cuts)]
+        if place % 2 == 0:
+            cells[::2] = "#" * len(posts)
+        lines.append((number, "".join(cells).replace(" ", ".") + line[cuts[-1] :]))
+    return lines
 
 
 def _is_comment(line: str) -> bool:
@@ -35,7 +62,7 @@ def from_text(lines: Iterable[tuple[int, str]], name: str) -> Iterator[mazes.Maz
     for filled, group in itertools.groupby(content, lambda pair: bool(pair[1].strip())):
         if not filled:
             continue
-        block = list(itertools.islice(group, mazes.MAX_SIZE + 3))
+        block = _without_posts(list(itertools.islice(group, mazes.MAX_SIZE + 3)))
         width = max(len(line.rstrip()) for _, line in block)
         # An editor may have trimmed open cells from the end of a line, but not a wall.
         walled = all(line.rstrip()[-1] in "#█" for _, line in block)
@@ -43,8 +70,10 @@ def from_text(lines: Iterable[tuple[int, str]], name: str) -> Iterator[mazes.Maz
         for number, line in block:
             row = line.rstrip().upper()
             if stray := next((c for c in row if c not in _TOKENS), None):
-                raise InputError(f"{name}, line {number}: {stray!r} is none of #, space, ., S, G")
-            if walled and len(row) != width:
+                raise InputError(
+                    f"{name}, line {number}: {stray!r} is none of #, space, ., S, G, E"
+                )
+            if walled and len(line) < width:
                 raise InputError(
                     f"{name}, line {number}: wrong length: {len(row)} cells, not {width}"
                 )
@@ -59,41 +88,6 @@ def to_text(maze: mazes.Maze, path: np.ndarray | None = None) -> str:
     )
 
 
-def _from_pixels(colours: np.ndarray) -> mazes.Maze:
-    """From (3, H, W) bool, with cells of any size in pixels."""
-    used = np.argwhere(colours.any(0))
-    if len(used):
-        (top, left), (bottom, right) = used.min(0), used.max(0) + 1
-        colours = colours[:, top:bottom, left:right]
-    edges = [
-        np.flatnonzero(
-            np.diff(colours, axis=axis, prepend=~colours.take([0], axis)).any((0, 3 - axis))
-        )
-        for axis in (1, 2)
-    ]
-    size = math.gcd(*edges[0].tolist(), *edges[1].tolist(), *colours.shape[1:])
-    cells = colours[:, ::size, ::size]
-    if (cells[1] & ~cells[0]).sum() > 1:  # cells of uneven size: take one pixel from each
-        cells = colours[:, edges[0]][:, :, edges[1]]
-    check_count("a maze's side", max(cells.shape[1:]), 1, mazes.MAX_SIZE)
-    return mazes.from_colours(np.pad(cells, ((0, 0), (1, 1), (1, 1))))
-
-
-def from_png(data: bytes, name: str) -> mazes.Maze:
-    """Walls black, open cells white, the start green and the goal red."""
-    from PIL import Image
-
-    with naming(name), warnings.catch_warnings(action="ignore"):
-        try:
-            with Image.open(io.BytesIO(data), formats=["PNG"]) as image:
-                if max(image.size) > MAX_PICTURE_SIDE:
-                    raise ValueError(f"a side is longer than {MAX_PICTURE_SIDE} pixels")
-                pixels = np.asarray(image.convert("RGB"))
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise InputError(f"the picture cannot be read: {error}") from error
-        return _from_pixels(pixels.transpose(2, 0, 1) > 127)
-
-
 def from_array(path: Path) -> Iterator[mazes.Maze]:
     """Images, channels first or last, or tokens as grids or as flat rows; one maze or many."""
     file = ArrayFile(path, 1, 2, 3, 4)
@@ -102,7 +96,7 @@ def from_array(path: Path) -> Iterator[mazes.Maze]:
     flat = len(shape) <= 2 and math.isqrt(shape[-1]) ** 2 == shape[-1]
     flat = flat and (len(shape) == 1 or all(mazes.START in file[row] for row in (0, -1)))
     many = len(shape) > (3 if images else 1 if flat else 2)
-    check_count(f"{path}: values in a maze", math.prod(shape[many:]), 1, 3 * MAX_PICTURE_SIDE**2)
+    check_count(f"{path}: values in a maze", math.prod(shape[many:]), 1, 3 * pictures.MAX_SIDE**2)
     for index in range(shape[0] if many else 1):
         array = file[index if many else slice(None)]
         with naming(f"{path}, maze {index + 1}"):
@@ -113,8 +107,9 @@ def from_array(path: Path) -> Iterator[mazes.Maze]:
             elif 3 not in (array.shape[0], array.shape[2]):
                 raise InputError(f"an image needs 3 channels, and this has shape {array.shape}")
             else:
-                colours = array if array.shape[0] == 3 else array.transpose(2, 0, 1)
-                yield _from_pixels(colours > (127 if array.max() > 1 else 0.5))
+                colours = array.transpose(1, 2, 0) if array.shape[0] == 3 else array
+                lit = colours > (127 if array.max() > 1 else 0.5)
+                yield pictures.from_pixels(lit * np.uint8(255))
 
 
 def _is_image(file: ArrayFile) -> bool:

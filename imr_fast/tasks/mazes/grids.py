@@ -147,6 +147,23 @@ def _with_ends(passable: np.ndarray, starts: np.ndarray, goals: np.ndarray) -> M
     return Maze(passable, ends[0], ends[1])
 
 
+def with_ends_at_gaps(tokens: np.ndarray) -> np.ndarray:
+    """Each end that has no marker is the cell behind a gap in the outer wall, the start first.
+
+    Nothing changes unless there are just as many gaps.
+    """
+    missing, rim = [end for end in (START, GOAL) if end not in tokens], np.ones_like(tokens, bool)
+    rim[1:-1, 1:-1] = False
+    if len(gaps := np.argwhere(rim & (tokens == OPEN))) != len(missing) or min(tokens.shape) < 3:
+        return tokens
+    tokens = tokens.copy()
+    for end, gap in zip(missing, gaps, strict=True):
+        behind = tuple(np.clip(gap, 1, np.array(tokens.shape) - 2))
+        if tokens[behind] == OPEN:
+            tokens[tuple(gap)], tokens[behind] = WALL, end
+    return tokens
+
+
 def from_tokens(tokens: np.ndarray) -> Maze:
     return _with_ends(tokens > WALL, tokens == START, tokens == GOAL)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from imr_fast.core.devices import precise
 from imr_fast.core.task import Task
 from imr_fast.errors import InputError
 from imr_fast.tasks.builtin import RuledTask
@@ -35,7 +36,7 @@ class Pixels(Task):
 
     def weights(self, target: Tensor, x: Tensor) -> Tensor:
         """Every open pixel counts alike."""
-        return ((x != 0).any(1) & self.scored(target)).double()
+        return ((x != 0).any(1) & self.scored(target)).to(precise(x))
 
     def draw(self, axes: Any, x: Tensor, prediction: Tensor, target: Tensor) -> None:
         colours = x.permute(1, 2, 0).numpy().astype(float)

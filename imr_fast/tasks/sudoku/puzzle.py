@@ -17,7 +17,7 @@ class SudokuPuzzle:
         return self.grid.astype(np.int64) + 1
 
     def text(self, prediction: np.ndarray | None = None) -> str:
-        digits = self.grid if prediction is None else prediction - 1
+        digits = self.grid if prediction is None else np.where(self.grid, self.grid, prediction - 1)
         return "".join(str(digit) if digit > 0 else "." for digit in digits)
 
     def drawing(self, prediction: np.ndarray) -> str:

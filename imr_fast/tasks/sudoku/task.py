@@ -31,6 +31,10 @@ class Sudoku(RuledTask):
     def is_valid(self, x: Tensor, prediction: Tensor) -> bool:
         return grids.is_solution(x.numpy() - 1, prediction.numpy() - 1)
 
+    def solution(self, logits: Tensor, x: Tensor) -> Tensor:
+        """The givens stay, and each blank takes its likeliest digit."""
+        return x.where(x > 1, logits[..., 2:].argmax(-1) + 2)
+
     def augment_all(
         self, x: Tensor, target: Tensor, rngs: list[np.random.Generator]
     ) -> tuple[Tensor, Tensor]:

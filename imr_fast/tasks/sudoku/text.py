@@ -1,75 +1,35 @@
 """Sudoku as people store it: a puzzle a line, grids, .sdk files and CSV."""
 
 import csv
-import math
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-
-import numpy as np
 
 from imr_fast.errors import InputError
 from imr_fast.tasks.sudoku import grids as sudoku
+from imr_fast.tasks.sudoku.entry import CELLS, LENGTHS, Entry
 
-PUZZLE_COLUMNS = {"puzzle", "question", "quiz", "quizze", "problem", "sudoku", "grid", "input"}
+PUZZLE_COLUMNS = {
+    "puzzle",
+    "question",
+    "quiz",
+    "quizze",
+    "problem",
+    "sudoku",
+    "grid",
+    "input",
+    "board",
+}
 ANSWER_COLUMNS = {"solution", "answer", "solved", "label", "target", "output"}
 
-_CELLS = re.compile(r"[0-9._]+")
 _SPACING = re.compile(r"[\s|!\u2500-\u257f]")
-_RULE = re.compile(r"[-=+*|!:.,;'\"\s\u2500-\u257f]*")
+_RULE = re.compile(r"[-=+*|!:.,;'\"\]\[)\s\u2500-\u257f]*")
 _SCIENTIFIC = re.compile(r"\d([.,]\d+)?E\+?\d\d", re.IGNORECASE)
-_LENGTHS = {side * side for side in sudoku.BOXES}
-_DIGITS = bytes.maketrans(b"._0123456789", bytes([0, 0, *range(10)]))
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A puzzle as written, with its answer if the file has one."""
-
-    where: str  # the file and the line
-    puzzle: str
-    answer: str | None = None
-    solutions: int | None = None  # as a puzzle:count:solution line states
-
-    def grids(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """The puzzle and the answer as digits, checked by the rules."""
-        puzzle = self._grid(self.puzzle, "puzzle")
-        side = math.isqrt(len(puzzle))
-        units = np.sort(puzzle[sudoku.units(side)])
-        if (twice := (units[:, 1:] == units[:, :-1]) & (units[:, 1:] > 0)).any():
-            unit, place = np.argwhere(twice)[0]
-            raise InputError(
-                f"{self.where}: conflicting givens: digit {units[unit, place]} is twice in "
-                f"{('row', 'column', 'box')[unit // side]} {unit % side + 1}"
-            )
-        if self.answer is None:
-            return puzzle, None
-        answer = self._grid(self.answer, "answer")
-        if len(answer) != len(puzzle) or not sudoku.is_solution(puzzle, answer):
-            raise InputError(f"{self.where}: the answer is not a solution of the puzzle")
-        return puzzle, answer
-
-    def _grid(self, text: str, role: str) -> np.ndarray:
-        if not _CELLS.fullmatch(text):
-            stray = _CELLS.sub("", text)[:1]
-            cause = (
-                f"holds {stray!r}; use digits, and ., 0 or _ for a blank" if text else "is empty"
-            )
-            raise InputError(f"{self.where}: the {role} {cause}")
-        if len(text) not in _LENGTHS:
-            hint = (
-                "; did a spreadsheet drop leading zeros?"
-                if text.isdigit() and len(text) < 81
-                else ""
-            )
-            raise InputError(
-                f"{self.where}: wrong length: the {role} has {len(text)} cells, "
-                f"not 81 (or 16 or 36){hint}"
-            )
-        grid = np.frombuffer(text.encode().translate(_DIGITS), np.uint8)
-        if grid.max() > (side := math.isqrt(len(grid))):
-            raise InputError(f"{self.where}: a {side}×{side} {role} cannot hold digit {grid.max()}")
-        return grid
+_WHOLE_GRID = r"""(?<![0-9._])([0-9._]{81}|[0-9._]{36}|[0-9._]{16})(?![0-9._])"""
+# A row whose name has a # in it, and so no comment: "#2 ...", "Daily #2,...".
+_NAMED_ROW = re.compile(
+    rf"#(\d{{1,9}}:?\s+|\s?(?![^,;\t]*[0-9._]{{16}})[^,;\t]{{0,15}}[,;\t].*?){_WHOLE_GRID}"
+)
+_NOT_PUZZLES = {"state", "pencilmarks", "colours", "colors"}  # an .sdk file's further sections
 
 
 def _fields(line: str) -> list[str]:
@@ -82,17 +42,37 @@ def _fields(line: str) -> list[str]:
     return [field.strip().removeprefix("=").strip("\"'").strip() for field in fields]
 
 
-def _columns(fields: list[str]) -> tuple[int, int | None] | None:
-    """Where a header puts the puzzle and the answer."""
+def columns_in(fields: list[str]) -> tuple[int | None, int | None]:
+    """Which of these names are the puzzle's and the answer's."""
     names = [re.sub(r"[^a-z]", "", field.lower()).removesuffix("s") for field in fields]
     puzzle = next((i for i, name in enumerate(names) if name in PUZZLE_COLUMNS), None)
-    answer = next((i for i, name in enumerate(names) if name in ANSWER_COLUMNS), None)
-    # A lone word may as well be a title, and its column needs no header anyway.
-    return None if puzzle is None or sum(map(bool, names)) < 2 else (puzzle, answer)
+    return puzzle, next((i for i, name in enumerate(names) if name in ANSWER_COLUMNS), None)
 
 
-def _looks_like_puzzle(text: str) -> bool:
-    cells = sum(map(len, _CELLS.findall(text)))
+def _header(fields: list[str]) -> tuple[int, int | None] | None:
+    """A lone word may as well be a title, and its column needs no header anyway."""
+    words = sum(bool(re.search("[a-zA-Z]", field)) for field in fields)
+    if words < 2 or any(looks_like_puzzle(_SPACING.sub("", field)) for field in fields):
+        return None
+    puzzle, answer = columns_in(fields)
+    return None if puzzle is None else (puzzle, answer)
+
+
+def _without_brackets(line: str) -> str:
+    """A list of cells or of rows, as a language prints it, becomes its cells alone."""
+
+    def cells(found: re.Match[str]) -> str:
+        text = re.sub(r"""None|null|nan|'\s?'|"\s?"(?=\s*[,\]])""", ".", found[0])
+        if not re.fullmatch(r"""[][\s,'"0-9._]+""", text) or len(re.findall("[0-9._]", text)) < 4:
+            return found[0]
+        return re.sub(r"""[][\s,'"]""", "", text)
+
+    bare = re.sub(r"\[(?:[^][]|\](?=[\s,]*[][])|\[)*\]+", cells, line)
+    return line if bare == line else re.sub(r"^\s*\w+\s*=\s*(np\.array\()?|[,;)]+\s*$", "", bare)
+
+
+def looks_like_puzzle(text: str) -> bool:
+    cells = sum(map(len, CELLS.findall(text)))
     unknown_blanks = cells >= 16 and len(text) == 81 and len(set(text)) <= 11
     return unknown_blanks or (len(text) >= 16 and 2 * cells > len(text) + 8)
 
@@ -112,9 +92,9 @@ def _one_line(
         if any(len(word) >= 16 for word in words):
             fields = words
     cells = [field for field in fields if field]
-    if len(cells) in _LENGTHS and all(len(cell) == 1 for cell in cells):
+    if len(cells) in LENGTHS and all(len(cell) == 1 for cell in cells):
         return Entry(where, "".join(cells))
-    grids = [grid for field in fields if _looks_like_puzzle(grid := _SPACING.sub("", field))]
+    grids = [grid for field in fields if looks_like_puzzle(grid := _SPACING.sub("", field))]
     if not grids:
         return None
     counted = len(fields) > 1 and fields[0] == grids[0] and re.fullmatch("[0-9]{1,15}", fields[1])
@@ -125,18 +105,24 @@ def _grid_row(fields: list[str]) -> str | None:
     if len(fields) in sudoku.BOXES and all(len(field) <= 1 for field in fields):
         fields = [field or "." for field in fields]  # a spreadsheet, with its blanks left empty
     row = _SPACING.sub("", "".join(fields))
-    mostly_cells = 3 * sum(map(len, _CELLS.findall(row))) >= 2 * len(row) and len(row) > 6
-    return row if _CELLS.fullmatch(row) or (mostly_cells and len(row) == 9) else None
+    mostly_cells = 3 * sum(map(len, CELLS.findall(row))) >= 2 * len(row) and len(row) > 6
+    return row if CELLS.fullmatch(row) or (mostly_cells and len(row) == 9) else None
 
 
 def _content(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """The lines without comments, and without an .sdk file's sections other than [Puzzle]."""
-    wanted = True
+    """The lines without comments, and without the notes of an .sdk file."""
+    wanted, is_sdk = True, False
     for number, line in lines:
         if section := re.fullmatch(r"\s*\[([A-Za-z ]+)\]\s*", line):
-            wanted = section[1].strip().lower() == "puzzle"
-        elif wanted and not re.match(r"\s*(#(?![,;\t])|//|sep=)", line):
-            yield number, re.sub(r"\s#[^\"]*$", "", line)
+            name = section[1].replace(" ", "").lower()
+            is_sdk |= name == "puzzle"
+            wanted = not (is_sdk and name in _NOT_PUZZLES)
+        elif wanted and not re.match(r"\s*(//|sep=)", line):
+            comment = re.search(r'^\s*#(?![,;\t])|\s#[^"]*$', line) if "#" in line else None
+            if comment and not _NAMED_ROW.search(line, comment.start()):
+                line = line[: comment.start()]
+            if line.strip() or not comment:
+                yield number, _without_brackets(line) if "[" in line else line
 
 
 def read_entries(lines: Iterable[tuple[int, str]], name: str) -> Iterator[Entry]:
@@ -156,7 +142,7 @@ def read_entries(lines: Iterable[tuple[int, str]], name: str) -> Iterator[Entry]
         is_rule = _RULE.fullmatch(line) and (re.search("[-=─═]{2}", line) or "." not in line)
         if is_rule and not inside_sheet:
             continue
-        if header := _columns(fields):
+        if header := _header(fields):
             columns = header
             continue
         entry = _one_line(where, fields, columns)

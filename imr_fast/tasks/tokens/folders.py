@@ -59,11 +59,12 @@ def read_tokens(folder: Path, limit: int | None, whole_groups: bool) -> DataSet:
 
 def write_tokens(data: DataSet, root: Path, split: str) -> None:
     (part,), folder = data.parts, root / split
-    inputs, labels = part.inputs[:], part.batch(slice(None))[1].clamp(min=0)
+    inputs, labels = part.inputs[:], part.read(slice(None))[1].numpy()
     dtype = np.uint8 if (data.classes or 0) <= 256 else np.int64
+    fits = 0 <= (part.ignored or 0) <= np.iinfo(dtype).max
     arrays = {
         "inputs": inputs.astype(dtype),
-        "labels": labels.numpy().astype(dtype),
+        "labels": labels.astype(dtype if fits else np.int64),
         "puzzle_identifiers": np.zeros(len(part), np.int32),
         "puzzle_indices": np.arange(len(part) + 1, dtype=np.int32),
         "group_indices": part.bounds.astype(np.int32),
@@ -73,7 +74,7 @@ def write_tokens(data: DataSet, root: Path, split: str) -> None:
     facts = {
         "format": 1,
         "pad_id": 0,
-        "ignore_label_id": 0,
+        "ignore_label_id": part.ignored,
         "blank_identifier_id": 0,
         "vocab_size": data.classes,
         "seq_len": inputs.shape[1],

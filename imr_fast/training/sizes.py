@@ -1,0 +1,33 @@
+"""The settings that describe a model, where the run did not build it from them."""
+
+import dataclasses
+from typing import Any
+
+from imr_fast.core.reasoner import Trainable, roles_of
+from imr_fast.models import FAMILIES
+from imr_fast.training.presets import PRESETS
+from imr_fast.training.settings import SIZES, Settings
+
+
+def as_the_model_has(
+    settings: Settings, model: Trainable, is_supplied: bool
+) -> tuple[Settings, list[str]]:
+    """The settings with the model's real sizes, and a sentence for those that have no effect."""
+    usual = dataclasses.asdict(Settings()) | PRESETS.get(settings.preset, {})
+    real: dict[str, Any] = {}
+    for name, family in FAMILIES.items():
+        if isinstance(model, family.model):
+            real = family.sizes(model) | ({} if is_supplied else {"model": name})
+    is_built = not (is_supplied or settings.init)
+    sizes = {name: getattr(settings, name) for name in SIZES}
+    idle = [
+        name
+        for name, value in sizes.items()
+        if value != usual[name] and (name not in real or not (is_built or value == real[name]))
+    ]
+    if settings.block_lr_scale != 1 and not roles_of(model).get("block"):
+        idle.append("block_lr_scale")
+    flags = ", ".join(f"--{name.replace('_', '-')}" for name in idle)
+    notes = [f"{flags}: no effect, since the model does not take {'them' if idle[1:] else 'it'}"]
+    settings = settings if is_built else dataclasses.replace(settings, **real)
+    return settings, notes if idle else []
