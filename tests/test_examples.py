@@ -3,6 +3,8 @@
 import ast
 import runpy
 
+import pytest
+
 import imr_fast
 from tests.helpers import ROOT
 
