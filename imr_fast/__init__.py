@@ -7,6 +7,7 @@ from imr_fast.core.reasoner import Reasoner
 from imr_fast.core.task import Task
 from imr_fast.engine.module import ImR
 from imr_fast.engine.rollout import rollout
+from imr_fast.engine.tangents import lyapunov
 from imr_fast.evaluation.run import run_evaluation
 from imr_fast.models.deep_thinking import DeepThinking
 from imr_fast.models.eqr import EqR
@@ -24,6 +25,7 @@ __all__ = [
     "Task",
     "compare",
     "load",
+    "lyapunov",
     "rollout",
     "run_evaluation",
     "run_training",

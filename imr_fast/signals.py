@@ -70,3 +70,13 @@ class StopRequest:
     def __exit__(self, *_: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def advising(advice: str, folder: object) -> Iterator[None]:
+    """Say how to go on after an interruption."""
+    try:
+        yield
+    except Interrupted as interruption:
+        interruption.advice = f"{advice} {folder}"
+        raise

@@ -77,7 +77,8 @@ def test_a_process_that_fails_waits_for_no_other(launched):
 
 def test_each_process_trains_on_its_own_card(launched, monkeypatch):
     monkeypatch.setattr("imr_fast.training.run.working_device", torch.device)
-    monkeypatch.setattr("imr_fast.training.run._run", lambda *given: given[4])
+    monkeypatch.setattr("imr_fast.training.run.Course", lambda plan, folder, device: device)
+    monkeypatch.setattr("imr_fast.training.run._run", lambda device, listen: device)
     monkeypatch.setattr(distributed, "on_first", lambda action: action())
     assert imr_fast.run_training(TINY, device="cuda:0") == torch.device("cuda", 1)
 

@@ -33,10 +33,7 @@ def _compare(reports: list[str], /, out: Path | None = None) -> None:
     for label, _, paths in (row.partition("=") for row in reports if row not in bare):
         models.setdefault(label, []).extend(paths.split(","))
     out = path_of(out or unused_folder("comparison"))
-    comparison = compare(models, out=out)
-    for table in comparison.tables:
-        console.show(table)
-    console.say(*comparison.remarks, f"Page: {out / 'comparison.html'}")
+    console.show_comparison(compare(models, out=out), out)
 
 
 def _export(source: str, /, out: Path | None = None, limit: int | None = None) -> None:

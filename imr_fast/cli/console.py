@@ -6,6 +6,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import rich.box
@@ -17,11 +18,14 @@ from rich.console import Console
 
 from imr_fast import startup
 from imr_fast.errors import BackendError, DivergedError, InputError
+from imr_fast.reports.compare import Comparison
 from imr_fast.reports.tables import Table
 from imr_fast.reports.text import printable
 from imr_fast.signals import StopRequest
 
 SECONDS_BETWEEN_LINES = 15
+COLUMNS = 80  # of a table, unless the terminal has fewer
+WIDEST_CELL = 24  # longer ones are folded
 
 
 def _is_first() -> bool:
@@ -45,14 +49,40 @@ def say(*lines: str) -> None:
         _console().print(_text(line), soft_wrap=True)
 
 
+def _width(table: Table, place: int) -> int:
+    """A header wraps between its words."""
+    texts = [*table.header[place].split(), *(row[place] for row in table.rows)]
+    return min(WIDEST_CELL, max((_text(text).cell_len for text in texts), default=1))
+
+
+def _column_sets(table: Table, room: int) -> list[list[int]]:
+    """The columns in as many tables as they need. Each begins with the key columns."""
+    sets = [keys := list(range(table.keys))]
+    for place in range(table.keys, len(table.header)):
+        if sets[-1] != keys and sum(2 + _width(table, n) for n in [*sets[-1], place]) > room:
+            sets.append(keys)
+        sets[-1] = [*sets[-1], place]
+    return sets
+
+
 def show(table: Table) -> None:
-    drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD)
-    for place, name in enumerate(table.header):
-        drawn.add_column(_text(name), justify="right" if place else "left", overflow="fold")
-    for row in table.rows:
-        drawn.add_row(*map(_text, row))
-    say(table.title)
-    _console().print(drawn)
+    console = _console()
+    console.width = min(console.width, COLUMNS)
+    console.print(_text(table.title))
+    for places in _column_sets(table, console.width):
+        drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False)
+        for place in places:
+            name, side = _text(table.header[place]), "right" if place else "left"
+            drawn.add_column(name, justify=side, overflow="fold", width=_width(table, place))  # type: ignore[arg-type]
+        for row in table.rows:
+            drawn.add_row(*(_text(row[place]) for place in places))
+        console.print(drawn)
+
+
+def show_comparison(comparison: Comparison, folder: Path) -> None:
+    for table in comparison.tables:
+        show(table)
+    say(*comparison.remarks, f"Page: {folder / 'comparison.html'}")
 
 
 @contextlib.contextmanager

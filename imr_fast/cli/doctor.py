@@ -113,8 +113,8 @@ def doctor(device: str = "auto", batch: int | None = None) -> int:
             failed |= bool(contest.problems)
     header = ["model", "operation", "variant", "backend", "error", "ms", "speed", ""]
     title = f"Relative error against float64, and time, for a batch of {batch} on {place}"
-    console.show(Table(title, header, rows))
+    console.show(Table(title, header, rows, 3))
     if stored := [row for record in cache.records() for row in _stored_rows(record)]:
         title = f'What "auto" has stored in {cache.folder()}'
-        console.show(Table(title, ["case", "variant and tiles", ""], stored))
+        console.show(Table(title, ["case", "variant and tiles", ""], stored, 2))
     return int(failed)

@@ -11,7 +11,9 @@ from imr_fast.cli import console
 from imr_fast.cli.opening import find_code_here
 from imr_fast.errors import InputError
 from imr_fast.names import is_code
+from imr_fast.reports.report import READOUTS
 from imr_fast.reports.tables import entries_of, remarks, tables
+from imr_fast.training.heads import tune_heads
 from imr_fast.training.presets import PRESETS
 from imr_fast.training.resolve import read_settings
 from imr_fast.training.run import run_training
@@ -20,10 +22,15 @@ from imr_fast.training.settings import NAMES, Settings
 _HELP = f"""Train a reasoner. Flags override --config FILE (YAML), which overrides the preset.
 
 Presets: {", ".join(PRESETS)}."""
+_FINETUNE_HELP = """Train the head of MODEL. Flags override --config FILE (YAML) and the preset.
+
+With --readouts mean last, --seeds 0 1 2 or both, it trains a head for each combination, tests them
+beside the untouched head, and writes comparison.html. Without --data, it takes the kind of data
+that MODEL was trained on."""
 
 
 def _given(
-    arguments: list[str], program: str, implied: dict[str, Any]
+    arguments: list[str], program: str, implied: dict[str, Any], about: str = _HELP
 ) -> tuple[str | None, dict[str, Any]]:
     """The YAML file, and the settings that the command line names. Only those may name code."""
     first = argparse.ArgumentParser(program, add_help=False, allow_abbrev=False)
@@ -40,7 +47,7 @@ def _given(
     defaults = {**dataclasses.asdict(Settings()), **PRESETS.get(str(preset), {}), "preset": preset}
     defaults["lean"] = defaults["lean"] is not False
     parsed = tyro.cli(
-        _Flags, prog=program, description=_HELP, args=flags, default=_Flags(**defaults)
+        _Flags, prog=program, description=about, args=flags, default=_Flags(**defaults)
     )
     flagged = {name: getattr(parsed, name) for name in NAMES if name in named}
     for name in (flagged.keys() & implied.keys()) - {"preset"}:
@@ -76,6 +83,13 @@ def train(arguments: list[str]) -> None:
     _train(*_given(arguments, "imr-fast train", {}))
 
 
+def _several(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser("imr-fast finetune MODEL", add_help=False, allow_abbrev=False)
+    parser.add_argument("--readouts", nargs="+", choices=READOUTS)
+    parser.add_argument("--seeds", nargs="+", type=int)
+    return parser.parse_known_args(arguments)
+
+
 def finetune(arguments: list[str]) -> None:
     """imr-fast finetune MODEL: the fine-tuning preset that fits the model."""
     implied: dict[str, Any] = {}
@@ -86,6 +100,16 @@ def finetune(arguments: list[str]) -> None:
         implied["method"] = "finetune"
         if not is_code(flags.parse_known_args(arguments)[0].model):  # that keeps its own depth
             implied["preset"] = load(implied["init"])._finetune_preset
-    elif not {"-h", "--help", "--resume"} & set(arguments):
+    several, arguments = _several(arguments)
+    is_one = several.readouts is None and several.seeds is None
+    if not implied and not {"-h", "--help", *["--resume"] * is_one} & set(arguments):
         raise InputError("name the model to fine-tune: imr-fast finetune MODEL [flags]")
-    _train(*_given(arguments, "imr-fast finetune MODEL", implied))
+    config, given = _given(arguments, "imr-fast finetune MODEL", implied, _FINETUNE_HELP)
+    if is_one:
+        return _train(config, given)
+    find_code_here(given.get("model"), given.get("task"))
+    with console.progress_bars() as progress:
+        heads = tune_heads(config, given, several.readouts, several.seeds, progress)
+    if heads.comparison is not None:
+        console.show_comparison(heads.comparison, heads.folder)
+    console.say(f"Runs: {heads.folder}")

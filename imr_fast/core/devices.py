@@ -39,6 +39,11 @@ def is_transformed() -> bool:
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
 
 
+def is_exporting() -> bool:
+    """Before torch 2.12, torch.compiler.is_exporting() is true under torch.compile too."""
+    return torch.compiler._is_exporting_flag
+
+
 def can_read(tensor: Tensor) -> bool:
     """Whether a check may look at the values: not while a graph is compiled or captured."""
     if torch.compiler.is_compiling() or tensor.is_meta or is_transformed():

@@ -75,6 +75,11 @@ def roles_of(model: Trainable) -> dict[Role, set[Tensor]]:
     return {role: set(weights) for role, weights in roles.items()}
 
 
+def weights_beside(model: nn.Module, left_out: set[Tensor]) -> dict[str, Tensor]:
+    named = model.state_dict(keep_vars=True).items()
+    return {name: t for name, t in named if isinstance(t, Tensor) and t not in left_out}
+
+
 def modules_of(model: object) -> list[nn.Module]:
     """With those that its functions close over."""
     roots = reach.within(model, nn.Module)

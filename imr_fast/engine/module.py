@@ -10,7 +10,7 @@ from imr_fast.core import trees
 from imr_fast.core.dynamics import Dynamics
 from imr_fast.core.loop import Loop, PlainLoop
 from imr_fast.core.noise import Noise
-from imr_fast.core.reasoner import Role, Trainable
+from imr_fast.core.reasoner import Role, Trainable, weights_beside
 from imr_fast.core.state import State, by_example, per_example
 from imr_fast.engine import closures
 from imr_fast.engine.capture.loop import GraphedLoop, System
@@ -85,6 +85,12 @@ class ImR(Trainable):
     def parameter_roles(self) -> Mapping[Role, Iterable[Tensor]]:
         head, block = map(closures.parameters_behind, (self.head, self.step))
         return {"head": head, "block": block}
+
+    def _beside_head(self) -> tuple[object, dict[str, Tensor]]:
+        """Between two modules of one factory, all that decides the trajectory."""
+        others = (getattr(self, part) for part in ("encode", "start", "step"))
+        tied = {weight for part in others for weight in closures.parameters_behind(part)}
+        return None, weights_beside(self, set(self.parameter_roles()["head"]) - tied)
 
     def _adopt_closures(self) -> None:
         """Register what the parts close over, so that it is trained and saved."""

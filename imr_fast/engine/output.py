@@ -1,7 +1,7 @@
 """What a rollout returns."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,11 +20,14 @@ class Output:
     state: State  # detached
     backend: str  # the kernels that ran the steps without gradient
     finite: Tensor  # (batch,) bool; False where the state or the mean holds a NaN or an infinity
+    means: dict[str, Tensor] = field(default_factory=dict)  # of `observe`, by name
+    series: dict[str, Tensor] = field(default_factory=dict)  # (depth // record_every, batch, ...)
 
 
 def _flatten(out: Output) -> tuple[list[Any], tuple[str, tuple[str, ...]]]:
     # Only tensors are leaves, so that tree_map(torch.Tensor.cpu, out) works.
     fields = {k: v for k, v in vars(out).items() if k != "backend" and v is not None}
+    fields = {k: v for k, v in fields.items() if k not in ("means", "series") or v}
     return list(fields.values()), (out.backend, tuple(fields))
 
 

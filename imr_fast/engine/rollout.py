@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imr_fast.core.devices import can_read, is_transformed
+from imr_fast.core.devices import can_read, is_exporting, is_transformed
 from imr_fast.core.reasoner import Reasoner
 from imr_fast.core.state import State
 from imr_fast.engine.interop import Compiler, involve_parameters, outside_graph
 from imr_fast.engine.output import Output
+from imr_fast.engine.recorder import Observables, Recorder
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.engine.unroll import Plan
 from imr_fast.errors import InputError, check_count, check_number
@@ -24,6 +25,21 @@ def check_depths(depth: int, burn_in: int, grad_steps: int | None) -> None:
     check_count(f"burn_in (for depth {depth})", burn_in, 0, depth - 1)
     if grad_steps is not None:
         check_count(f"grad_steps (for depth {depth})", grad_steps, 0, depth)
+
+
+def check_reasoner(model: object) -> None:
+    if not hasattr(model, "bind"):
+        raise InputError(
+            f"a {type(model).__name__} is not a Reasoner: wrap a step and a head in imr_fast.ImR, "
+            "and call a wrapped model directly, as model(x, depth=...)"
+        )
+
+
+def noise_of(model: Reasoner, asked: float | None) -> float:
+    if asked is None:
+        asked = model.noise if model.training else 0.0
+    check_number("noise", asked)
+    return float(asked)
 
 
 def rollout(
@@ -40,6 +56,8 @@ def rollout(
     backend: str = "auto",
     lean: bool = True,
     detach: bool = True,
+    observe: Observables | None = None,
+    record_every: int | None = None,
 ) -> Output:
     """Apply `depth` recurrent updates, and average the head over depths burn_in + 1 to depth.
 
@@ -55,23 +73,25 @@ def rollout(
         backend: "auto", "reference", "native" or "triton".
         lean: Recompute activations in the backward pass. False keeps them, which is faster.
         detach: False leaves `out.state` in the graph, for a loss on the state itself.
+        observe: By name, f(state) -> (batch, ...). `out.means` holds their means over the same
+            depths as the head's, without gradient.
+        record_every: With n, `out.series` holds their values at depths n, 2n, and so on.
     """
     check_depths(depth, burn_in, grad_steps)
-    if not hasattr(model, "bind"):
-        raise InputError(
-            f"a {type(model).__name__} is not a Reasoner: wrap a step and a head in imr_fast.ImR, "
-            "and call a wrapped model directly, as model(x, depth=...)"
-        )
-    if noise is None:
-        noise = model.noise if model.training else 0.0
-    check_number("noise", noise)
+    check_reasoner(model)
+    noise, recorder = noise_of(model, noise), None
+    if observe is not None or record_every is not None:
+        recorder = Recorder(observe, record_every, depth, burn_in)
     if is_transformed():  # it takes no recomputation, and our kernels cannot read its tensors
         lean, backend = False, "reference" if backend == "auto" else backend
-    plan = Plan(depth, burn_in, grad_steps if torch.is_grad_enabled() else None, lean, detach)
+    lean = lean and not is_exporting()  # an exported program has no backward pass of its own
+    grad_steps = grad_steps if torch.is_grad_enabled() else None
+    plan = Plan(depth, burn_in, grad_steps, lean, detach, recorder)
 
-    options = {"seeds": seeds, "generator": generator, "noise": float(noise), "backend": backend}
+    options = {"seeds": seeds, "generator": generator, "noise": noise, "backend": backend}
     # A traceable model's steps without gradient are one operator. Other loops would be unrolled.
-    if torch.compiler.is_compiling() and not getattr(model, "traceable", False):
+    is_traced = is_exporting() or (getattr(model, "traceable", False) and recorder is None)
+    if torch.compiler.is_compiling() and not is_traced:
         return outside_graph(_run, model, x, state, plan, options)
     return _run(None, model, x, state, plan, options)
 
@@ -85,7 +105,8 @@ def _run(
     options: dict[str, Any],
 ) -> Output:
     trajectory = Trajectory(model, x, state=state, **options)
-    with torch.set_grad_enabled(plan.grad_steps is not None):
+    # Not set_grad_enabled, which leaves torch.export an empty block that it cannot load again.
+    with torch.no_grad() if plan.grad_steps is None else torch.enable_grad():
         if compiler is not None:
             trajectory.dynamics.compile_with(compiler)
         out = trajectory.unroll(plan)

@@ -135,6 +135,23 @@ class Trajectory:
         loop.advance(steps - early)
         self._steps += steps - early
 
+    def skip(self, steps: int) -> None:
+        """Take updates without gradient, for their states alone."""
+        self.loop.advance(steps, average=False)
+        self._steps += steps
+
+    @property
+    def since_binding(self) -> int:
+        """The depth by which the next update picks its noise."""
+        return self._steps
+
+    def differentiable(self) -> Dynamics:
+        """The same map on the reference backend: autograd cannot go twice through a fused one."""
+        noise = Noise(self.noise, self._generator, self._examples.seeds)
+        dynamics = self.model.bind(self.x, noise, "reference")
+        dynamics.start(self.loop.state)
+        return dynamics
+
     def score(self, steps: int, target: Tensor, watch: Watch | None = None) -> Scores:
         """`advance` with the scoring of a loop that has a rule."""
         loop, terms = self.loop, self._terms(target)
@@ -165,7 +182,10 @@ class Trajectory:
         last_logits, _ = dynamics.readout(last.to(total.dtype, copy=True))
         finite = finite_rows(mean_logits, state)
         state = copy_state(state) if plan.detach else trees.map_tensors(Tensor.clone, state)
-        return Output(mean_logits, last_logits, halt_logit, state, dynamics.backend, finite)
+        out = Output(mean_logits, last_logits, halt_logit, state, dynamics.backend, finite)
+        if plan.recorder is not None:
+            out.means, out.series = plan.recorder.means(), plan.recorder.series
+        return out
 
     def _guard(self, start: State, plan: Plan) -> Guard:
         modules, reads = self.dynamics.modules, self.dynamics._reads

@@ -7,9 +7,11 @@ from functools import partial
 from torch import Tensor
 
 from imr_fast.core.dynamics import Dynamics
+from imr_fast.core.loop import Loop
 from imr_fast.core.state import State, copy_state, wide
 from imr_fast.engine.guard import Guard
 from imr_fast.engine.recompute import no_gradient, recomputed
+from imr_fast.engine.recorder import Recorder
 from imr_fast.engine.replay import Replay
 
 # From this many steps with gradient, about √K segments are recomputed as wholes too.
@@ -25,6 +27,7 @@ class Plan:
     grad_steps: int | None
     lean: bool
     detach: bool
+    recorder: Recorder | None = None
 
     @property
     def frozen(self) -> int:
@@ -52,6 +55,14 @@ def _add(total: Tensor | None, term: Tensor) -> Tensor:
     return term.to(wide(term.dtype)) if total is None else total + term
 
 
+def _advance(loop: Loop, depths: range, plan: Plan, *, average: bool) -> None:
+    if plan.recorder is None:
+        return loop.advance(len(depths), average=average)
+    for depth in depths:
+        loop.advance(1, average=average)
+        plan.recorder.see(depth + 1, loop.state)
+
+
 def _without_gradient(dynamics: Dynamics, state: State, plan: Plan, guard: Guard) -> Progress:
     """The first L - K updates. Their states are constants, but they train the head."""
     skipped = min(plan.burn_in, plan.frozen)
@@ -67,14 +78,14 @@ def _without_gradient(dynamics: Dynamics, state: State, plan: Plan, guard: Guard
 
     with no_gradient():
         loop = dynamics.loop(state)
-        loop.advance(skipped, average=False)
-        loop.advance(summed - skipped)
+        _advance(loop, range(skipped), plan, average=False)
+        _advance(loop, range(skipped, summed), plan, average=True)
     total, last = loop.total, loop.last
     if replay is not None and total is not None:
         total = replay.attach(total, loop.state)
-    for _ in range(summed, plan.frozen):
+    for depth in range(summed, plan.frozen):
         with no_gradient():
-            loop.advance(1, average=False)
+            _advance(loop, range(depth, depth + 1), plan, average=False)
         last = dynamics.observe(copy_state(loop.state))
         total = _add(total, last)
     return loop.state, total, last
@@ -88,6 +99,8 @@ def _with_gradient(
         for index in range(depth * dynamics.substeps, (depth + 1) * dynamics.substeps):
             substep = partial(dynamics.substep, index=index)
             state = recomputed(substep, state, guard) if plan.lean else substep(state)
+        if plan.recorder is not None:
+            plan.recorder.see(depth + 1, state)
         if depth >= plan.burn_in:
             if plan.lean and dynamics.observe_has_weights:
                 last = recomputed(dynamics.observe, state, guard)

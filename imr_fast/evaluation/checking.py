@@ -14,6 +14,7 @@ from imr_fast.core.state import by_example
 from imr_fast.core.task import Task
 from imr_fast.data.dataset import SAMPLE, DataSet
 from imr_fast.data.hashing import seeds_for
+from imr_fast.engine.tangents import Tangents
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.errors import InputError, check_count
 from imr_fast.evaluation.fitting import Fit
@@ -46,6 +47,11 @@ def check(job: Job, fitted: Fit, groups: Groups) -> None:
         raise InputError("halt needs a model with a halting head, such as EqR or ImR(halt=...)")
     if options.max_confidence and not hasattr(job.model, "confidence"):
         raise InputError("max_confidence needs a Deep Thinking model")
+    if options.lyapunov:
+        if "regime" in groups.names:
+            raise InputError("lyapunov makes the group 'regime'; give yours another name")
+        with randomness.seeded(0, device_of(job.model)):
+            Tangents(sample.state, 1).push(sample.differentiable(), sample.state, 0, counts=False)
     x, target = fitted.data.parts[0].batch([0])
     job.measure(Answers(job.task, sample.x, target.to(logits.device)), logits)
     groups.of(0, x, target)
@@ -77,7 +83,7 @@ def idle_options(job: Job, sample: Trajectory) -> list[str]:
             "--restarts repeats one trajectory: the start is fixed, and there is no noise."
         )
     for note in notes:
-        warnings.warn(note, stacklevel=4)
+        warnings.warn(note, stacklevel=5)
     return notes
 
 

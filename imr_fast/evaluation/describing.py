@@ -16,8 +16,8 @@ from imr_fast.core.answers import Answers
 from imr_fast.core.task import Task
 from imr_fast.evaluation.groups import Value, plain
 from imr_fast.evaluation.job import WRONG
-from imr_fast.evaluation.track import FIXED_BELOW, Ending, Track
-from imr_fast.reports.report import READOUTS, SELECTIONS, STABILITY, Row
+from imr_fast.evaluation.track import CHAOS_ABOVE, FIXED_BELOW, Ending, Track
+from imr_fast.reports.report import READOUTS, REGIMES, SELECTIONS, STABILITY, Row
 
 WRONG_FLAGS = (flags.MEAN_WRONG, flags.LAST_WRONG)
 _CHANGED_FLAGS = (flags.MEAN_CHANGED, flags.LAST_CHANGED)
@@ -91,6 +91,8 @@ def describe(
 
     row.residual = float(track.residuals.max())
     row.fixed, row.period = row.residual < FIXED_BELOW, track.period
+    if track.lyapunov is not None:
+        row.lyapunov, row.regime = track.lyapunov, _regime(row, track.lyapunov)
     for place, name in enumerate(READOUTS):
         correct = not track.flags[-1] & WRONG_FLAGS[place]
         changes = np.flatnonzero(track.flags[1:] & _CHANGED_FLAGS[place])
@@ -111,6 +113,14 @@ def describe(
         for key, value in facts.items():
             setattr(row, f"{name}_{key}", value)
     return row
+
+
+def _regime(row: Row, exponent: float) -> str:
+    """A period that was seen outweighs the exponent, which a transient may have raised."""
+    fixed_point, cycle, chaos = REGIMES
+    if row.period is not None:
+        return fixed_point if row.period == 1 else cycle
+    return chaos if exponent > CHAOS_ABOVE else fixed_point if row.fixed else cycle
 
 
 def _selections(

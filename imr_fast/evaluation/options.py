@@ -36,6 +36,9 @@ class Options:
     """Random starts for each puzzle."""
     max_confidence: bool = False
     """Also score the most confident depth so far (Deep Thinking)."""
+    lyapunov: bool = False
+    """Estimate each example's largest Lyapunov exponent over the second half of the depths, and
+    report fixed points, cycles and chaos apart. It takes several times as long."""
     pictures: bool = True
     """Draw one example's trajectory and predictions in the report."""
     picture_example: int | None = None
@@ -58,10 +61,9 @@ class Options:
                 check_count(name, getattr(self, name), 1, MAX_BATCH if name == "batch" else None)
         for depth in self.picture_depths:
             check_count("each of picture_depths", depth, 1, self.depth)
-        if self.max_confidence and self.stops:
-            raise InputError(
-                "max_confidence needs every depth, so it cannot go with stopping early"
-            )
+        for name in ("max_confidence", "lyapunov"):
+            if getattr(self, name) and self.stops:
+                raise InputError(f"{name} needs every depth, so it cannot go with stopping early")
 
     @property
     def stops(self) -> bool:

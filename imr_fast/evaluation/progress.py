@@ -17,7 +17,12 @@ from imr_fast.reports import ownership
 
 FORMAT = 2  # 1 knew no reruns, backends, TF32, or curves but the accuracy
 SECONDS_BETWEEN_SAVES = 10.0
-_BEFORE_THEY_EXISTED: dict[str, Any] = {"burn_in": 0, "metric_names": [], "group_names": []}
+_BEFORE_THEY_EXISTED: dict[str, Any] = {
+    "burn_in": 0,
+    "metric_names": [],
+    "group_names": [],
+    "lyapunov": False,
+}
 _PRECISIONS = ("float32", "bfloat16", "float16", "float64")
 
 

@@ -19,7 +19,7 @@ CURVES = ("accuracy", "cell_accuracy", "loss")  # and then the user's metrics
 
 
 def keys_of(row: Row) -> list[Key]:
-    groups = {"size": row.size, "start_degree": row.start_degree, **row.groups}
+    groups = {"size": row.size, "start_degree": row.start_degree, "regime": row.regime} | row.groups
     return [EVERYONE, *((name, value) for name, value in groups.items() if value is not None)]
 
 

@@ -20,17 +20,17 @@ from imr_fast.evaluation.window import Window, advance
 from imr_fast.kernels import cards
 
 
-def batch_size(sample: Trajectory) -> int:
-    """How many trajectories like `sample` to run at a time."""
+def batch_size(sample: Trajectory, kept: int = 0) -> int:
+    """How many trajectories like `sample` to run at a time, with `kept` further states each."""
     state = 4 * sum(part.numel() for part in trees.tensors(sample.state))
     device = device_of(sample.model)
     if device.type == "cuda":
         # A state's activations, its copies and its history stay under 40 times its size.
-        room = min(torch.cuda.mem_get_info(device)[0] // 40, 2**29)
+        room = min(torch.cuda.mem_get_info(device)[0] // (40 + kept), 2**29)
         return max(1, min(1024, room // state))
     # More than fills the cache gains nothing on a CPU, and an interruption would lose more.
     threads = torch.get_num_threads()
-    fitting = min(256 * threads, 2**21 * threads // state)
+    fitting = min(256 * threads, min(2**21 * threads, 2**30 // (1 + kept)) // state)
     return fitting // threads * threads or 1
 
 

@@ -25,6 +25,8 @@ from imr_fast.evaluation.schedule import batch_size, evened
 from imr_fast.tasks.builtin import RuledTask
 
 FIRST_CHECK = 8
+ALONE = 32  # the updates for which one start runs by itself, since it is enough for easy puzzles
+SIDE_BY_SIDE = 32  # the most restarts of one puzzle at a time
 
 
 @dataclass
@@ -37,10 +39,10 @@ class Attempt:
 
 
 def _attempts(
-    trajectory: Trajectory, predict: Callable[..., Tensor]
+    trajectory: Trajectory, logits: Tensor, predict: Callable[..., Tensor]
 ) -> Callable[[], list[Attempt]]:
     """As they are now. The result reads them, which may be after further updates."""
-    logits, depths = trajectory.mean()[0], trajectory.depths.tolist()
+    depths = trajectory.depths.tolist()
     finite, predictions = finite_rows(logits, trajectory.state), predict(logits, trajectory.x)
     return lambda: list(map(Attempt, predictions.cpu(), finite.tolist(), depths))
 
@@ -83,7 +85,7 @@ def predict_all(
             x, seeds = trees.to(part.batch(rows)[0], device_of(model)), seeds_for(seed, rows, 0, 0)
             trajectory = Trajectory(model, x, seeds=seeds, backend=backend, readout=readout)
             trajectory.advance(depth)
-            return _attempts(trajectory, task.predict)()
+            return _attempts(trajectory, trajectory.mean()[0], task.predict)()
 
         for first in range(0, len(part), size):
             rows = np.arange(first, min(len(part), first + size))
@@ -94,61 +96,78 @@ def predict_all(
 
 
 def solve_batch(
-    model: Reasoner, task: RuledTask, inputs: Tensor, depth: int, seed: int
+    model: Reasoner, task: RuledTask, inputs: Tensor, depth: int, seeds: range = range(1)
 ) -> list[Attempt]:
-    """Check the mean readout at growing depths, and let each example go once it is valid."""
+    """A start for each seed, side by side. A puzzle leaves once any of its readouts is valid.
+
+    One that is not solved gets the mean readout of its first start that stayed finite.
+    """
 
     def run(model: Reasoner, rows: np.ndarray, backend: str) -> list[Attempt]:
         device, found = device_of(model), dict[int, Attempt]()
-        x, seeds = trees.to((inputs[rows], seeds_for(seed).expand(len(rows))), device)
-        trajectory = Trajectory(model, x, seeds=seeds, backend=backend)
+        held, starts = rows.repeat(len(seeds)), seeds_for(np.tile(seeds, len(rows)))
+        x, starts = trees.to((inputs[held], starts), device)
+        trajectory, full = Trajectory(model, x, seeds=starts, backend=backend), len(held)
 
         def goes_on(row: int) -> bool:
             return row not in found or (found[row].finite and not found[row].valid)
 
-        def judge(held: np.ndarray, attempts: Callable[[], list[Attempt]]) -> list[None]:
-            for row, attempt in zip(held.tolist(), attempts(), strict=True):
-                if goes_on(row):
-                    valid = attempt.finite and task.is_valid(inputs[row], attempt.prediction)
-                    attempt.valid, found[row] = bool(valid), attempt
+        def judge(held: np.ndarray, readouts: list[Callable[[], list[Attempt]]]) -> list[None]:
+            means, lasts = (read() for read in readouts)
+            for row in filter(goes_on, dict.fromkeys(held.tolist())):
+                places = [place for place in np.flatnonzero(held == row) if means[place].finite]
+                tried = [each[place] for each in (means, lasts) for place in places]
+                valid = (each for each in tried if task.is_valid(inputs[row], each.prediction))
+                found[row] = next(iter(tried), means[np.argmax(held == row)])
+                if (solution := next(valid, None)) is not None:
+                    solution.valid, found[row] = True, solution
             return []
 
         with naming("a puzzle"):
             check_values(model, inputs[rows])
-        behind, held, reached = lag.Lag[None](device), rows, 0
+        behind, reached = lag.Lag[None](device), 0
         while reached < depth and (going := np.array([goes_on(row) for row in held])).any():
-            if (count := lag.fitting_size(going.sum(), len(rows), device)) < len(held):
+            if (count := lag.fitting_size(going.sum(), full, device)) < len(held):
                 kept = np.argsort(~going, kind="stable")[:count]
                 held, trajectory = held[kept], trajectory.select(kept)
             steps = min(depth - reached, max(FIRST_CHECK, reached // 4))
             with unread():
                 trajectory.advance(steps)
             reached += steps
-            behind.put(functools.partial(judge, held, _attempts(trajectory, task.solution)))
+            logits = trajectory.mean()[0], trajectory.last_logits()
+            readouts = [_attempts(trajectory, each, task.solution) for each in logits]
+            behind.put(functools.partial(judge, held, readouts))
         behind.catch_up()
         return [found[row] for row in rows]
 
     return _with_reruns(model, run, np.arange(len(inputs)), "auto")
 
 
+def _rounds(depth: int, restarts: int) -> list[tuple[int, range]]:
+    """The depth and the seeds of each."""
+    firsts = range(0, restarts, SIDE_BY_SIDE)
+    together = [(depth, range(first, min(restarts, first + SIDE_BY_SIDE))) for first in firsts]
+    return [(ALONE, range(1)), *together] if restarts > 1 and depth > ALONE else together
+
+
 def solve_all(
     model: Reasoner, task: RuledTask, inputs: list[np.ndarray], depth: int, restarts: int
 ) -> Iterator[Attempt]:
-    """One attempt for each input, in order. Those that fail get other random starts."""
+    """One attempt for each input, in order."""
     first = 0
     while first < len(inputs):
         shape, end = inputs[first].shape, first + 1
         size = max(1, min(64, 2**18 // math.prod(shape)))
         while end < min(len(inputs), first + size) and inputs[end].shape == shape:
             end += 1
-        batch = torch.from_numpy(np.stack(inputs[first:end]))
-        attempts = solve_batch(model, task, batch, depth, 0)
-        for seed in range(1, restarts):
-            if failed := [row for row, attempt in enumerate(attempts) if not attempt.valid]:
-                for row, attempt in zip(
-                    failed, solve_batch(model, task, batch[failed], depth, seed), strict=True
-                ):
-                    attempt.rerun |= attempts[row].rerun
+        batch, attempts = torch.from_numpy(np.stack(inputs[first:end])), dict[int, Attempt]()
+        for steps, seeds in _rounds(depth, restarts):
+            failed = [n for n in range(len(batch)) if n not in attempts or not attempts[n].valid]
+            most = max(1, 4 * size // len(seeds))
+            for rows in (failed[place : place + most] for place in range(0, len(failed), most)):
+                found = solve_batch(model, task, batch[rows], steps, seeds)
+                for row, attempt in zip(rows, found, strict=True):
+                    attempt.rerun |= row in attempts and attempts[row].rerun
                     attempts[row] = attempt
-        yield from attempts
+        yield from attempts.values()
         first = end

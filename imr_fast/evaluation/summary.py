@@ -73,6 +73,7 @@ def identity(job: Job, data: DataSet, task: str, groups: list[str]) -> dict[str,
         "halt": options.halt,
         "restarts": options.restarts,
         "max_confidence": options.max_confidence,
+        "lyapunov": options.lyapunov,
     }
 
 
@@ -116,7 +117,20 @@ def _group(rows: list[Row], sums: np.ndarray, job: Job) -> dict[str, Any]:
     curves = [dict(zip(READOUTS, pair, strict=True)) for pair in known.tolist()]
     figures = dict(zip(CURVES, curves, strict=False)) | ({} if job.has_loss else {"loss": None})
     metrics = dict(zip(job.metrics, curves[len(CURVES) :], strict=True))
-    return {**_stability(rows), **figures, "metrics": metrics}
+    return {**_stability(rows), **figures, "metrics": metrics, **_medians(rows, job)}
+
+
+def _medians(rows: list[Row], job: Job) -> dict[str, Any]:
+    finite = [row for row in rows if row.finite]
+
+    def median(column: str) -> float:
+        return statistics.median([getattr(row, column) for row in finite] or [0])
+
+    found: dict[str, Any] = {"median_settled_at": {n: median(f"{n}_settled_at") for n in READOUTS}}
+    if job.options.lyapunov:
+        exponent = median("lyapunov")  # −∞ where the step forgets its state altogether
+        found["median_lyapunov"] = exponent if finite and np.isfinite(exponent) else None
+    return found
 
 
 def _order(key: Key) -> tuple[float, str]:
@@ -178,10 +192,6 @@ def summarise(results: Results, job: Job) -> dict[str, Any]:
         },
         **by_group,
         "periods": {str(p or "none"): periods[p] for p in sorted(periods, key=lambda p: p or 1e9)},
-        "median_settled_at": {
-            name: statistics.median([getattr(row, f"{name}_settled_at") for row in finite] or [0])
-            for name in READOUTS
-        },
     }
     if finite and all(row.mean_valid is not None for row in finite):
         figures["valid"] = {n: _share(getattr(r, f"{n}_valid") for r in rows) for n in READOUTS}

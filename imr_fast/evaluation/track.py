@@ -9,6 +9,7 @@ from imr_fast.core.flags import NON_FINITE
 
 RESIDUAL_WINDOW = 64  # eq. 24
 FIXED_BELOW = 0.05
+CHAOS_ABOVE = 0.01  # nats an update; a cycle that never closes has 0, give or take 1 / depth
 CONVERGENCE_WINDOW = 9  # upstream's last three outer steps, of three updates each
 
 
@@ -37,6 +38,7 @@ class Track:
     residuals: np.ndarray = field(default_factory=_nothing)  # the newest, eq. 23
     logit_changes: np.ndarray = field(default_factory=_nothing)  # the newest
     period: int | None = None
+    lyapunov: float | None = None
     backends: set[str] = field(default_factory=set)  # the choice may change with the batch's size
     ending: Ending | None = None
     _windows: list[tuple[dict[str, np.ndarray], int]] = field(default_factory=list)
@@ -64,6 +66,8 @@ class Track:
             self.period = find_period(distances[-1][:, 1], returns_within)
         if changes := pieces("changes")[-CONVERGENCE_WINDOW:]:
             self.logit_changes = np.concatenate(changes)[-CONVERGENCE_WINDOW:]
+        if exponents := pieces("lyapunov"):
+            self.lyapunov = float(exponents[0][0])
         self._windows = []
 
     def extend(self, flags: np.ndarray, measures: np.ndarray) -> None:

@@ -53,7 +53,8 @@ class Window:
     limit: Tensor | None  # the logits of the window's own mean
 
 
-def advance(job: Job, batch: Batch, steps: int) -> Window:
+def advance(job: Job, batch: Batch, steps: int, known: dict[str, Tensor] | None = None) -> Window:
+    """`known` are figures from elsewhere, which go to the host with the window's own."""
     options = job.options
     batch.begin_window(job)
     with unread():
@@ -64,7 +65,7 @@ def advance(job: Job, batch: Batch, steps: int) -> Window:
     watched = max(0, steps - max(0, left - max(RESIDUAL_WINDOW, options.window)))
     watched = steps if options.stops or options.max_confidence else watched
 
-    figures: dict[str, Tensor] = {}
+    figures = dict(known or {})
     scores, tolerance = scorer.run(steps - watched), 0.0
     if watched:
         close = min(watched, CONVERGENCE_WINDOW) if options.restarts > 1 else 0

@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from imr_fast.core.reasoner import Trainable
+from imr_fast.core.reasoner import Trainable, weights_beside
 from imr_fast.engine.output import Output
 from imr_fast.engine.rollout import rollout
 from imr_fast.errors import InputError
@@ -46,6 +46,10 @@ class Model(Trainable):
     def forward(self, x: Tensor, **options: Any) -> Output:
         """The same as `rollout(self, x, **options)`."""
         return rollout(self, x, **options)
+
+    def _beside_head(self) -> tuple[object, dict[str, Tensor]]:
+        """All that decides the trajectory: its settings and its weights."""
+        return (self.config, self.dtype), weights_beside(self, set(self.parameter_roles()["head"]))
 
     def compute_in(self, dtype: torch.dtype) -> Self:
         """Set the dtype of the arithmetic. Parameters stay float32 under a 16-bit one."""

@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,6 +16,7 @@ from imr_fast.reports.tables import Entry, further_labels
 
 TAIL = 25
 MOST_PANELS = 24
+_MARKERS = "os^Dv<>ph*"
 
 
 def png(figure: Figure) -> bytes:
@@ -26,6 +28,20 @@ def png(figure: Figure) -> bytes:
 def literal(text: str) -> str:
     """Keep matplotlib from reading a name as a formula."""
     return text.replace("$", r"\$")
+
+
+def _style(place: int, count: int) -> dict[str, Any]:
+    """Equal curves all show: each is narrower than those below it, with marks at its own depths."""
+    gap = 0.08 * max(2, min(4, count))  # of the panel's diagonal
+    return {
+        "color": f"C{place}",
+        "linewidth": 1.2 + min(1.5, 4 / count) * (count - 1 - place),
+        "marker": _MARKERS[place % len(_MARKERS)],
+        "markevery": (gap * place / count, gap),
+        "markersize": 6,
+        "markeredgecolor": "white",
+        "markeredgewidth": 0.5,
+    }
 
 
 def _curves(
@@ -44,17 +60,14 @@ def _curves(
         mean, colour_name = curves.mean(0), f"C{colour}"
         cuts = [r["extrapolated"]["after_depth"] for r in entry.reports if r["extrapolated"]]
         computed = depths <= min(cuts, default=depths[-1])
-        marker = "." if len(depths) <= TAIL else ""
+        style = _style(colour, len(entries))
+        axes.plot(depths[computed], mean[computed], label=literal(entry.marked), **style)
         axes.plot(
-            depths[computed],
-            mean[computed],
-            marker=marker,
-            color=colour_name,
-            label=literal(entry.marked),
-        )
+            depths[computed], mean[computed], linestyle="", zorder=3, **style
+        )  # over all lines
         if cuts:
             later = depths >= min(cuts)
-            axes.plot(depths[later], mean[later], "--", color=colour_name)
+            axes.plot(depths[later], mean[later], "--", **style)
         if len(curves) > 1:
             spread = curves.std(0, ddof=1)
             axes.fill_between(

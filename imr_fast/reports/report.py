@@ -10,6 +10,7 @@ from imr_fast.files import path_of, read_json
 FORMAT = 1
 READOUTS = ("mean", "last")
 STABILITY = ("stable_correct", "stable_incorrect", "unstable")
+REGIMES = ("fixed point", "cycle", "chaos")
 SELECTIONS = ("vote", "convergence", "pooled", "any")
 
 Figures = dict[str, Any]  # a report, or its section for one group
@@ -47,6 +48,8 @@ class Row:
     rerun_in_float32: bool = False
     mean_wrong_cells: int | None = None
     last_wrong_cells: int | None = None
+    lyapunov: float | None = None
+    regime: str | None = None
     groups: dict[str, Any] = field(default_factory=dict)  # all but the size and the start degree
 
 
@@ -67,13 +70,17 @@ def read_report(source: str | os.PathLike[str]) -> Figures:
 
 
 def groups_of(reports: list[Figures]) -> list[str]:
-    """Those that have several values, and the same ones in every report."""
+    """Those that have several values, each with as many examples in every report."""
+
+    def sizes(report: Figures, name: str) -> dict[str, int]:
+        return {value: group["examples"] for value, group in report.get(f"by_{name}", {}).items()}
+
     names = reports[0].get("grouped_by", ["start_degree", "size"])  # release 1 had these two
     return [
         name
         for name in names
-        if len(values := reports[0][f"by_{name}"].keys()) > 1
-        and all(report.get(f"by_{name}", {}).keys() == values for report in reports)
+        if len(first := sizes(reports[0], name)) > 1
+        and all(sizes(report, name) == first for report in reports)
     ]
 
 

@@ -1,11 +1,13 @@
 """A report's figures as tables of text, for the terminal and the page alike."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from imr_fast.reports.report import (
     READOUTS,
+    REGIMES,
     STABILITY,
     Figures,
     further_curves,
@@ -21,6 +23,7 @@ class Table:
     title: str
     header: list[str]
     rows: list[list[str]]
+    keys: int = 1  # the first columns, which say what a row is
 
 
 def spread(values: Sequence[float | None], scale: int, form: str) -> str:
@@ -96,9 +99,33 @@ def tables(entries: list[Entry], label: str = "readout") -> list[Table]:
         rows = [[entry.marked, *entry.further(lambda report: report, labels)] for entry in entries]
         found.append(Table(f"Further figures at depth {first['depth']:,}", [label, *labels], rows))
     found.append(_groups(entries, label))
-    for name in groups_of([report for entry in entries for report in entry.reports]):
-        found.append(_by_group(entries, label, name))
-    return found
+    reports = [report for entry in entries for report in entry.reports]
+    names = groups_of(reports)
+    if all(report.get("lyapunov") for report in reports):
+        found += _regimes(entries, label)
+        names = [name for name in names if name != "regime"]
+    return found + [_by_group(entries, label, name) for name in names]
+
+
+def _regimes(entries: list[Entry], label: str) -> list[Table]:
+    """A seed that has no example of a regime counts only towards its share."""
+    scores, settling = [], []
+    for regime, entry in itertools.product(REGIMES, entries):
+        sections = [report.get("by_regime", {}).get(regime) for report in entry.reports]
+        if not (known := [section for section in sections if section]):
+            continue
+        pairs = zip(sections, entry.reports, strict=True)
+        share = percent([(s["examples"] if s else 0) / r["examples"] for s, r in pairs])
+        cells = Entry(entry.label, entry.readout, known).cells(lambda section: section)
+        scores.append([regime, entry.marked, share, *cells])
+        depths = spread([s["median_settled_at"][entry.readout] for s in known], 1, ",.0f")
+        exponents = spread([s["median_lyapunov"] for s in known], 1, ".3f")
+        settling.append([regime, entry.marked, exponents, depths])
+    header = ["regime", label]
+    return [
+        Table("By regime (%)", [*header, "of all", "accuracy", *_CLASSES], scores, 2),
+        Table("Medians by regime", [*header, "largest exponent", "settled at depth"], settling, 2),
+    ]
 
 
 def _groups(entries: list[Entry], label: str) -> Table:
@@ -109,7 +136,7 @@ def _groups(entries: list[Entry], label: str) -> Table:
             cells = entry.cells(lambda r, g=group: r["groups"][g])  # type: ignore[misc]
             rows.append([entry.marked, group.replace("_", "-"), share, *cells])
     header = [label, "group", "of all", *_CLASSES]
-    return Table("Stability within fixed and non-fixed trajectories (%)", header, rows)
+    return Table("Stability within fixed and non-fixed trajectories (%)", header, rows, 2)
 
 
 def _by_group(entries: list[Entry], label: str, name: str) -> Table:
@@ -123,7 +150,7 @@ def _by_group(entries: list[Entry], label: str, name: str) -> Table:
             cells = [*entry.cells(section), *entry.further(section, labels)]
             rows.append([value, str(figures["examples"]), entry.marked, *cells])
     header = [trait, "examples", label, "accuracy", *_CLASSES, *labels]
-    return Table(f"By {trait} (%)", header, rows)
+    return Table(f"By {trait} (%)", header, rows, 3)
 
 
 def _tf32(report: Figures) -> str:

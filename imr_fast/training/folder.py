@@ -37,6 +37,10 @@ def read_run(folder: Path) -> tuple[dict[str, Any], Stored | None]:
     raise InputError(f"{folder}: holds no run to resume")
 
 
+def holds_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _FILES)
+
+
 def _is_ours(path: Path) -> bool:
     if path.suffix == ".safetensors":
         return begins_with(path, b'\\"run\\": {', within=2**24)

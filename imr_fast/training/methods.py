@@ -21,6 +21,7 @@ from imr_fast.engine.trajectory import Trajectory
 from imr_fast.engine.unroll import Plan
 from imr_fast.models.base import Model
 from imr_fast.training.footprint import Footprint
+from imr_fast.training.relay import Relay, read_last
 from imr_fast.training.sampler import Stream
 from imr_fast.training.settings import Settings
 from imr_fast.training.setup import Setup
@@ -43,6 +44,8 @@ class Update:
         self.all_weights = self.sums.new_zeros(())  # of the whole batch's loss
         self.of_start = updater.mask(setup.start_only)
         self.midway: State | None = None  # between two segments
+        self.gives: Relay | None = None
+        self.takes: Relay | None = None
 
     def weigh(self) -> None:
         answers = Answers(self.setup.train.task, *self.slots.examples())
@@ -78,8 +81,12 @@ class Update:
             backend=settings.backend,
             is_seeded=True,
         )
-        options = {"lean": self.footprint.lean, "detach": not settings.state_penalty}
-        plan = Plan(**settings.averaging(depth, burn_in), grad_steps=grad_steps, **options)
+        plan = Plan(
+            **settings.averaging(depth, burn_in),
+            grad_steps=grad_steps,
+            lean=self.footprint.lean,
+            detach=not settings.state_penalty,
+        )
         with self.setup.precision, torch.set_grad_enabled(grad_steps is not None):
             return trajectory.unroll(plan), Answers(self.setup.train.task, x, target)
 
@@ -186,10 +193,23 @@ def progressive(update: Update, step: int) -> list[Segment]:
     return [*segments, _segment(_term, update, alpha, (k, 0, k), n > 0, alpha == 1, True)]
 
 
+def _tune_head(update: Update) -> None:
+    settings, setup, row = update.settings, update.setup, update.slots.numbers.row
+    for rows in update.micro_batches():
+        if update.takes is None:
+            out, answers = update.unroll(rows, settings.depth, settings.burn_in, 0)
+        else:
+            answers = Answers(setup.train.task, *update.slots.examples(rows))
+            out = read_last(setup.model, answers.x, update.takes.get(row, rows), settings.backend)
+        if update.gives is not None:
+            update.gives.put(row, rows, out.state)
+        update.backward(out, answers)
+    update.end_inner_loop(None)
+
+
 def finetune(update: Update, step: int) -> list[Segment]:
     """The head alone, on a trajectory whose states are constants."""
-    depths = update.settings.depth, update.settings.burn_in, 0
-    return [_segment(_term, update, 1.0, depths, False, True, True)]
+    return [_segment(_tune_head, update)]
 
 
 METHODS: dict[str, Callable[[Update, int], list[Segment]]] = {

@@ -80,24 +80,24 @@ class Numbers:
         self._settings, self._ids = settings, ids
         self._by_slot = torch.zeros(stretch, 3, len(ids), dtype=torch.int64, device=device)
         self._factors = upload(np.zeros(stretch), device)
-        self._row = self._by_slot.new_zeros(1)
+        self.row = self._by_slot.new_zeros(1)  # the update's place in its stretch
 
     def fill(self, steps: range) -> None:
-        settings, device = self._settings, self._row.device
+        settings, device = self._settings, self.row.device
         seeds = torch.stack([seeds_for(settings.seed, Stream.ROLLOUT, s, self._ids) for s in steps])
         limits = np.stack([outer_step_limits(settings, step)[:, self._ids] for step in steps])
         by_slot = torch.cat([seeds[:, None], torch.from_numpy(limits)], 1)
         self._by_slot[: len(steps)] = upload(by_slot, device)
         factors = np.array([rate_factor(settings, step) for step in steps], np.float64)
         self._factors[: len(steps)] = upload(factors, device)
-        self._row.zero_()
+        self.row.zero_()
 
     def of_slots(self) -> Tensor:
         """(3, slots): the seeds, and the two limits."""
-        return self._by_slot.index_select(0, self._row)[0]
+        return self._by_slot.index_select(0, self.row)[0]
 
     def take_rate_factor(self) -> Tensor:
         """And go on to the next update."""
-        factor = self._factors.index_select(0, self._row)
-        self._row += 1
+        factor = self._factors.index_select(0, self.row)
+        self.row += 1
         return factor

@@ -9,32 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from imr_fast import distributed
-from imr_fast.checkpoints import own
 from imr_fast.core.reasoner import Trainable
-from imr_fast.core.task import overrides
-from imr_fast.data.dataset import DataSet
 from imr_fast.errors import InputError
-from imr_fast.evaluation.run import run_evaluation
 from imr_fast.files import claimed, unused_folder
-from imr_fast.kernels.plan import backend_of
 from imr_fast.models.base import working_device
 from imr_fast.reports.report import Report
-from imr_fast.signals import Interrupted
-from imr_fast.tasks.builtin import RuledTask
-from imr_fast.tasks.sources import check_unambiguous
+from imr_fast.signals import advising
 from imr_fast.training import folder as folders
+from imr_fast.training.course import Course, plan_run
 from imr_fast.training.loop import Listener, train
-from imr_fast.training.metrics import check_loggers
-from imr_fast.training.resolve import check_types, read_settings, resolve
+from imr_fast.training.resolve import check_types, read_settings
 from imr_fast.training.settings import Settings
-from imr_fast.training.setup import Setup, Stored, dtype_of, set_up
-from imr_fast.training.sizes import as_the_model_has
-from imr_fast.training.supplied import Supplied, take
-from imr_fast.training.testing import checked_test_data
-from imr_fast.training.trainer import Trainer
+from imr_fast.training.testing import final_evaluation
 
 
 @dataclass
@@ -87,13 +74,13 @@ def run_training(
 
         if folder is not None:
             distributed.on_first(lambda: claim(folder))
-        chosen, supplied, stored = _resolved(written, keywords, folder)
+        plan = plan_run(written, keywords, folder)
+        chosen, listen = plan.settings, progress or _say_notes
         if "device" not in given and chosen.device != "auto":  # a resumed run's own
             device = held.enter_context(distributed.joined(working_device(chosen.device)))
-        check_loggers(chosen)
         path = folder or distributed.on_first(lambda: claim(unused_folder(chosen.preset)))
         distributed.on_first(lambda: folders.check_free(path, chosen))
-        return _run(chosen, supplied, stored, path, device, progress or _say_notes)
+        return _run(Course(plan, path, device), listen)
 
 
 def _say_notes(stage: str, done: int, total: int, figures: dict[str, Any]) -> None:
@@ -101,88 +88,13 @@ def _say_notes(stage: str, done: int, total: int, figures: dict[str, Any]) -> No
         logging.getLogger("imr_fast").warning("imr_fast: %s", figures["note"])
 
 
-def _resolved(
-    written: Mapping[str, Any], called: dict[str, Any], folder: Path | None
-) -> tuple[Settings, Supplied, Stored | None]:
-    earlier, stored, given = None, None, {**written, **called}
-    if folder is not None and given.get("resume"):
-        earlier, stored = distributed.on_first(lambda: folders.read_run(folder))
-    for source in ("data", "validation_data", "test_data"):
-        if isinstance(given.get(source), str) and given[source] != (earlier or {}).get(source):
-            check_unambiguous(given[source])
-    seed = Settings(seed={**(earlier or {}), **given}.get("seed", 0)).seed
-    called, supplied = take(called, seed)
-    given = {**written, **called}
-    defaults = supplied.defaults(given)
-    if supplied.task is not None and overrides(supplied.task, "loss"):
-        defaults["select"] = "loss"
-    settings = resolve(given, earlier, defaults)
-    supplied.check_complete(settings)
-    return settings, supplied, stored
-
-
-def _run(
-    settings: Settings,
-    supplied: Supplied,
-    stored: Stored | None,
-    folder: Path,
-    device: torch.device,
-    listen: Listener,
-) -> Run:
-    done = stored[1]["run"]["step"] if stored else 0
-    if settings.steps < done:
-        raise InputError(f"{settings.out}: is at update {done}, past {settings.steps} steps")
-
-    def say(note: str) -> None:
-        listen("training", done, settings.steps, {"note": note})
-
-    setup = set_up(settings, supplied, device, stored)
-    settings, notes = as_the_model_has(
-        settings, setup.model, is_supplied=supplied.model is not None
-    )
-    test, test_notes = checked_test_data(settings, supplied, setup)
-    trainer = Trainer(settings, setup, stored, say)
-    for note in (f"{folder}: {_facts(trainer, device)}", *notes, *test_notes):
-        say(note)
-    try:
-        train(trainer, folder, settings, listen)
-        trainer.stepper.graphs.clear()  # the evaluation can use their memory
-        sections, header = distributed.on_first(lambda: own.read(folder / folders.BEST))
-        own.restore_into(setup.model, sections, ema=True).eval().zero_grad()
-        report = None if test is None else _evaluate(setup, test, settings, folder, listen)
-    except Interrupted as interruption:
-        interruption.advice = f"continue with --resume --out {folder}"
-        raise
-    return Run(folder, settings, trainer.step, header["run"]["step"], setup.model, report)
-
-
-def _facts(trainer: Trainer, device: torch.device) -> str:
-    setup, settings = trainer.setup, trainer.settings
-    data, dtype = setup.train.data, dtype_of(settings, setup.model, device)
-    noun = "puzzles" if isinstance(setup.task, RuledTask) else "examples"
-    return (
-        f"{len(data.parts[0].bounds) - 1:,} {noun} of {data.name}, "
-        f"{len(setup.validation):,} for validation; {setup.assumption}; "
-        f"{backend_of(settings.backend)} backend, {dtype or 'its own precision'}, "
-        f"noise {settings.noise}"
-    )
-
-
-def _evaluate(
-    setup: Setup, data: DataSet, settings: Settings, folder: Path, listen: Listener
-) -> Report:
-    with setup.precision:
-        return run_evaluation(
-            setup.model,
-            data,
-            task=None if setup.is_assumed else setup.task,
-            out=folder / folders.EVALUATION,
-            name=folder.name,
-            progress=lambda done, total: listen("evaluating", done, total, {}),
-            depth=settings.test_depth,
-            limit=settings.test_examples,
-            stability_window=settings.stability_window,
-            backend=settings.backend,
-            seed=settings.seed,
-            overwrite=True,
-        )
+def _run(course: Course, listen: Listener) -> Run:
+    running, settings, report = course.begin(listen), course.settings, None
+    with advising("continue with --resume --out", course.folder):
+        train([running])
+        best_step = course.take_best()
+        if course.test is not None:
+            (report,) = final_evaluation(
+                [course.subject], course.setup, course.test, settings, listen
+            )
+    return Run(course.folder, settings, running.trainer.step, best_step, course.setup.model, report)

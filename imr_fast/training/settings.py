@@ -110,12 +110,17 @@ class Settings:
     micro_batch: int | None = None
     """Examples in one forward pass; smaller ones give the same gradient in less memory. By
     default, as many as fit."""
-    optimizer: Literal["adam-atan2", "adamw", "adam"] = "adam-atan2"
-    """adam couples its weight decay to the gradient, as an L2 term."""
+    optimizer: Literal["adam-atan2", "adamw", "adam", "muon"] = "adam-atan2"
+    """adam couples its weight decay to the gradient, as an L2 term. muon trains the block's
+    matrices by Muon, with beta1 as its momentum, and the other weights by AdamW."""
     lr: float = 1e-4
     beta1: float = 0.9
     beta2: float = 0.95
     weight_decay: float = 1.0
+    muon_lr: float = 0.02
+    """The rate of the matrices that Muon trains."""
+    muon_decay: float = 0.1
+    """Their weight decay."""
     prefix_lr: float = 1e-4
     """For signSGD on the prefix."""
     block_lr_scale: float = 1.0

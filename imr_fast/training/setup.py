@@ -32,7 +32,7 @@ from imr_fast.tasks.overlap import seen_after
 from imr_fast.tasks.sources import first_that_fits
 from imr_fast.training.memory import check_room
 from imr_fast.training.settings import Settings
-from imr_fast.training.splits import for_validation, training_splits
+from imr_fast.training.splits import Splits, for_validation, training_splits
 from imr_fast.training.supplied import Supplied, not_imported
 
 BYTES_A_WEIGHT = 16  # at the least, with its gradient and two moments
@@ -175,15 +175,25 @@ def _check_trainable(
 
 
 def set_up(
-    settings: Settings, supplied: Supplied, device: torch.device, stored: Stored | None = None
+    settings: Settings,
+    supplied: Supplied,
+    device: torch.device,
+    stored: Stored | None = None,
+    splits: Splits = training_splits,
 ) -> Setup:
-    return first_that_fits(settings.data, partial(_set_up, settings, supplied, device, stored))
+    attempt = partial(_set_up, settings, supplied, device, stored, splits)
+    return first_that_fits(settings.data, attempt)
 
 
 def _set_up(
-    settings: Settings, supplied: Supplied, device: torch.device, stored: Stored | None, source: str
+    settings: Settings,
+    supplied: Supplied,
+    device: torch.device,
+    stored: Stored | None,
+    splits: Splits,
+    source: str,
 ) -> Setup:
-    train, candidates = training_splits(settings, supplied.data, source)
+    train, candidates = splits(settings, supplied.data, source)
     digest = train.digest()
     distributed.check_same("training data", digest)
     if stored is not None and stored[1]["run"]["data_sha256"] != digest:

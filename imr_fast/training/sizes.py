@@ -5,6 +5,7 @@ from typing import Any
 
 from imr_fast.core.reasoner import Trainable, roles_of
 from imr_fast.models import FAMILIES
+from imr_fast.training.muon import matrices_of
 from imr_fast.training.presets import PRESETS
 from imr_fast.training.settings import SIZES, Settings
 
@@ -27,7 +28,14 @@ def as_the_model_has(
     ]
     if settings.block_lr_scale != 1 and not roles_of(model).get("block"):
         idle.append("block_lr_scale")
+    if settings.optimizer == "muon" and not any(w.requires_grad for w in matrices_of(model)):
+        idle.append("optimizer muon")
     flags = ", ".join(f"--{name.replace('_', '-')}" for name in idle)
     notes = [f"{flags}: no effect, since the model does not take {'them' if idle[1:] else 'it'}"]
-    settings = settings if is_built else dataclasses.replace(settings, **real)
-    return settings, notes if idle else []
+    notes = notes if idle else []
+    changed = any(getattr(settings, name) != usual[name] for name in ("muon_lr", "muon_decay"))
+    if settings.method == "finetune" and settings.optimizer == "muon":
+        notes.append("--optimizer muon: fine-tuning trains no matrix of the block, so it is adamw")
+    elif changed and settings.optimizer != "muon":
+        notes.append("--muon-lr, --muon-decay: no effect without --optimizer muon")
+    return settings if is_built else dataclasses.replace(settings, **real), notes

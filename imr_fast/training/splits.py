@@ -1,6 +1,7 @@
 """The training, validation and test data of a run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from imr_fast.errors import InputError
 from imr_fast.tasks.overlap import distinct, signatures
 from imr_fast.tasks.sources import load_data, splits_of
 from imr_fast.training.settings import Settings
+
+Splits = Callable[[Settings, Mapping[str, DataSet], str], tuple[DataSet, DataSet]]
 
 
 def _only_part(data: DataSet) -> Part:
@@ -51,6 +54,18 @@ def training_splits(
     order = np.random.default_rng(0).permutation(count)
     validation = train.with_parts(part.select_groups(order[:held]))
     return train.with_parts(part.select_groups(np.sort(order[held:][:wanted]))), validation
+
+
+def remembering() -> Splits:
+    """`training_splits` for runs that have the same data, which is then read only once."""
+    known: dict[tuple[type, str], tuple[DataSet, DataSet]] = {}
+
+    def splits(settings: Settings, in_memory: Mapping[str, DataSet], source: str) -> Any:
+        if (key := (type(source), source)) not in known:
+            known[key] = training_splits(settings, in_memory, source)
+        return known[key]
+
+    return splits
 
 
 def for_validation(candidates: DataSet, train: DataSet | None, task: Task, limit: int) -> DataSet:

@@ -1,13 +1,17 @@
-"""The data of the final evaluation, which is read and checked before the first update."""
+"""The final evaluation, and its data, which is read and checked before the first update."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from imr_fast import tasks
 from imr_fast.data.dataset import DataSet
 from imr_fast.evaluation.checking import overlap_note, unscored_examples
 from imr_fast.evaluation.fitting import fit
+from imr_fast.evaluation.run import Subject, evaluate_all
+from imr_fast.reports.report import Report
 from imr_fast.tasks.overlap import count_seen
 from imr_fast.tasks.sources import first_that_fits, load_data, splits_of
+from imr_fast.training.loop import Listener
 from imr_fast.training.settings import Settings
 from imr_fast.training.setup import Setup
 from imr_fast.training.supplied import Supplied
@@ -46,3 +50,20 @@ def checked_test_data(
         return data, [overlap_note(seen, len(data))] if seen else []
 
     return first_that_fits(source, checked)
+
+
+def final_evaluation(
+    subjects: Sequence[Subject], setup: Setup, data: DataSet, settings: Settings, listen: Listener
+) -> list[Report]:
+    with setup.precision:
+        return evaluate_all(
+            subjects,
+            data,
+            task=None if setup.is_assumed else setup.task,
+            progress=lambda done, total: listen("evaluating", done, total, {}),
+            depth=settings.test_depth,
+            limit=settings.test_examples,
+            stability_window=settings.stability_window,
+            backend=settings.backend,
+            overwrite=True,
+        )

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from imr_fast.checkpoints import own
 from imr_fast.checkpoints.loading import adam_moments
 from imr_fast.core.devices import mark
 from imr_fast.core.noise import Noise
-from imr_fast.core.reasoner import device_of
+from imr_fast.core.reasoner import Trainable, device_of
 from imr_fast.data.hashing import host_seeds
 from imr_fast.errors import BackendError, DivergedError
 from imr_fast.evaluation.fitting import evaluating
@@ -28,6 +28,7 @@ from imr_fast.kernels.plan import backend_of
 from imr_fast.models.weights import fill
 from imr_fast.training.footprint import Footprint, first_choice
 from imr_fast.training.methods import FIGURES, Update
+from imr_fast.training.relay import Relay
 from imr_fast.training.resolve import stored_form
 from imr_fast.training.sampler import Stream
 from imr_fast.training.settings import Settings
@@ -163,18 +164,33 @@ class Trainer:
         with evaluating(self.model), self.updater.averaged():
             yield
 
-    def validate(self, other: own.Sections | None = None) -> dict[str, float]:
-        """The averaged weights, or those of another checkpoint of this run."""
-        setup, size = self.setup, self.stepper.update.footprint.micro_batch
-        kept = copy.deepcopy(own.storable(self.model)) if other else None
+    def follow(self, lead: "Trainer") -> None:
+        """Take the last states of `lead`'s rollouts, a stretch behind it, in place of own ones."""
+        like = lead.setup.train.samples[0].state
+        relay = Relay(like, lead.slots.queue.stretch, len(lead.slots.ids))
+        lead.stepper.update.gives = self.stepper.update.takes = relay
+
+    def validate_with(self, followers: Sequence["Trainer"]) -> list[dict[str, float]]:
+        """The figures of the averaged weights: this run's, and then each follower's."""
+        with contextlib.ExitStack() as stack:
+            for trainer in (self, *followers):
+                stack.enter_context(trainer.averaged())
+            return self._validated([trainer.model for trainer in (self, *followers)])
+
+    def validate(self, other: own.Sections) -> dict[str, float]:
+        """Another checkpoint of this run."""
+        kept = copy.deepcopy(own.storable(self.model))
         try:
-            with self.averaged(), self._seeded(0), setup.precision:
-                if other:
-                    fill(self.model, other["model"] | other.get("ema", {}))
-                return validate(self.model, setup.train.task, setup.validation, self.settings, size)
+            with self.averaged():
+                fill(self.model, other["model"] | other.get("ema", {}))
+                return self._validated([self.model])[0]
         finally:
-            if kept:
-                fill(self.model, kept)
+            fill(self.model, kept)
+
+    def _validated(self, models: Sequence[Trainable]) -> list[dict[str, float]]:
+        setup, size = self.setup, self.stepper.update.footprint.micro_batch
+        with self._seeded(0), setup.precision:
+            return validate(models, setup.train.task, setup.validation, self.settings, size)
 
     def save(self, path: Path, *, resumable: bool) -> None:
         sections: dict[str, dict[str, Tensor]] = {"ema": self.updater.ema_by_every_name()}

@@ -11,6 +11,7 @@ from imr_fast.core.devices import upload
 from imr_fast.core.reasoner import Trainable, roles_of
 from imr_fast.core.state import wide
 from imr_fast.errors import InputError
+from imr_fast.training import muon
 from imr_fast.training.settings import Settings
 
 EPSILON = 1e-8  # of Adam and AdamW
@@ -39,10 +40,18 @@ class Updater:
         if not main:
             raise InputError("the model has no parameter that this method trains")
         self.weights, block = main | weights, roles.get("block", set())
-        rates = [
-            settings.lr * (settings.block_lr_scale if w in block else 1) for w in main.values()
-        ]
-        rates += [settings.prefix_lr] * (len(weights) - len(main))
+        matrices = muon.matrices_of(model) if settings.optimizer == "muon" else set()
+        self._matrices = [name for name, weight in main.items() if weight in matrices]
+
+        def rate_and_decay(name: str, weight: Tensor) -> tuple[float, float]:
+            if name not in main:
+                return settings.prefix_lr, settings.weight_decay
+            scale = settings.block_lr_scale if weight in block else 1
+            if weight in matrices:
+                return settings.muon_lr * scale, settings.muon_decay
+            return settings.lr * scale, 0 if settings.optimizer == "adam" else settings.weight_decay
+
+        schedule = np.array([rate_and_decay(*item) for item in self.weights.items()], np.float64)
 
         self._sizes = [_real(weight).numel() for weight in self.weights.values()]
         values, count = self._values(), len(weights)
@@ -50,7 +59,7 @@ class Updater:
         self.flat = values.new_zeros(len(values) + count + 1)
         self._gradient, self._reached, self._loss = self.flat.split([len(values), count, 1])
         self._owner = upload(np.arange(count, dtype=np.int32).repeat(self._sizes), self._device)
-        self._rates = upload(np.array(rates, np.float64), self._device)
+        self._rates, self._decays = upload(schedule.T.copy(), self._device)
         self._steps = torch.zeros_like(self._rates)  # that each weight has taken
         self._moments = values.new_zeros(2, self._main)
         self._ema = values[: self._main if settings.ema is not None else 0].clone()
@@ -106,17 +115,18 @@ class Updater:
         moves = ((self._reached > 0) & is_sound).to(self._steps.dtype)
         steps = self._steps.add_(moves).clamp(min=1)
         corrections = 1 - settings.beta1**steps, (1 - settings.beta2**steps).sqrt()
-        by_weight = torch.stack([moves * self._rates * rate_factor, moves, *corrections])
+        rates = moves * self._rates * rate_factor
+        by_weight = torch.stack([rates, self._decays, moves, *corrections])
         by_value = by_weight.to(values.dtype).index_select(1, self._owner)
-        rates, decay = by_value[0], settings.weight_decay
         if settings.optimizer == "adam":
-            gradient[:main].add_(values[:main], alpha=decay)
-        decayed = slice(main if settings.optimizer == "adam" else 0, None)
-        values[decayed].mul_(1 - rates[decayed] * decay)
+            gradient[:main].add_(values[:main], alpha=settings.weight_decay)
+        values.mul_(1 - by_value[0] * by_value[1])
         direction = torch.cat(
-            [self._adam(gradient[:main], *by_value[1:, :main]), gradient[main:].sign()]
+            [self._adam(gradient[:main], *by_value[2:, :main]), gradient[main:].sign()]
         )
-        values.addcmul_(direction, rates, value=-1)
+        if self._matrices:
+            self._muon(gradient[:main], direction)
+        values.addcmul_(direction, by_value[0], value=-1)
         self._write(values)
         if settings.ema is not None:
             self._ema.lerp_(values[:main], is_sound.to(values.dtype) * (1 - settings.ema))
@@ -129,6 +139,13 @@ class Updater:
         if settings.optimizer == "adam-atan2":
             return torch.atan2(first, size) / of_first
         return first / (size + EPSILON) / of_first
+
+    def _muon(self, gradient: Tensor, direction: Tensor) -> None:
+        """Replace the matrices' directions. Adam's first moment serves as their momentum."""
+        nesterov = self._by_name(gradient.lerp(self._moments[0], self._settings.beta1))
+        directions = self._by_name(direction)
+        for name in self._matrices:
+            directions[name].copy_(muon.orthogonalized(nesterov[name]))
 
     def _write(self, values: Tensor) -> None:
         named = self._by_name(values)

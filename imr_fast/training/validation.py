@@ -1,9 +1,11 @@
 """Validation by the paper's protocol (appendix B.3)."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from imr_fast import distributed
 from imr_fast.core import trees
@@ -14,7 +16,9 @@ from imr_fast.core.state import by_example
 from imr_fast.core.task import Task
 from imr_fast.data.dataset import DataSet
 from imr_fast.data.hashing import seeds_for
+from imr_fast.engine.output import Output
 from imr_fast.engine.rollout import rollout
+from imr_fast.training.relay import read_last
 from imr_fast.training.sampler import Stream
 from imr_fast.training.settings import Settings
 
@@ -28,30 +32,43 @@ def validation_window(settings: Settings) -> dict[str, Any]:
 
 @torch.no_grad()
 def validate(
-    model: Reasoner, task: Task, data: DataSet, settings: Settings, size: int
-) -> dict[str, float]:
-    """Accuracies and task loss. Each example has the same start and noise at every validation."""
-    (part,), device = data.parts, device_of(model)
+    models: Sequence[Reasoner], task: Task, data: DataSet, settings: Settings, size: int
+) -> list[dict[str, float]]:
+    """Accuracies and task loss. Each example has the same start and noise at every validation.
+
+    Models after the first are other heads on its block, and read its last state.
+    """
+    (part,), device = data.parts, device_of(models[0])
     mine = np.arange(distributed.rank(), len(part), distributed.world_size())
-    sums = upload(np.zeros(6), device)
+    sums = upload(np.zeros((len(models), 6)), device)
     for first in range(0, len(mine), size):
         rows = mine[first : first + size]
         x, target = trees.to(part.batch(rows), device)
         out = rollout(
-            model,
+            models[0],
             x,
             **validation_window(settings),
             noise=settings.noise,
             seeds=seeds_for(settings.seed, Stream.VALIDATION, rows),
             backend=settings.backend,
         )
+        outs = [out, *(read_last(model, x, out.state, settings.backend) for model in models[1:])]
         answers = Answers(task, x, target)
-        cells = by_example(answers.scored).sum(1)
-        wrong = answers.differences(answers.predict(out.mean_logits))
-        solved, right = (wrong == 0) & out.finite & (cells > 0), (cells - wrong) * out.finite
-        figures = solved, right, cells, answers.loss(out.mean_logits), answers.weight, cells > 0
-        sums += torch.stack([each.sum(dtype=sums.dtype) for each in figures])
-    solved, right, cells, loss, weight, examples = distributed.add_up(sums).tolist()
+        sums += torch.stack([_sums(answers, each, sums.dtype) for each in outs])
+    return [_shares(*each) for each in distributed.add_up(sums).tolist()]
+
+
+def _sums(answers: Answers, out: Output, dtype: torch.dtype) -> Tensor:
+    cells = by_example(answers.scored).sum(1)
+    wrong = answers.differences(answers.predict(out.mean_logits))
+    solved, right = (wrong == 0) & out.finite & (cells > 0), (cells - wrong) * out.finite
+    figures = solved, right, cells, answers.loss(out.mean_logits), answers.weight, cells > 0
+    return torch.stack([each.sum(dtype=dtype) for each in figures])
+
+
+def _shares(
+    solved: float, right: float, cells: float, loss: float, weight: float, examples: float
+) -> dict[str, float]:
     loss, share = loss / max(1, weight), right / max(1, cells)
     return {"accuracy": solved / max(1, examples), "cell_accuracy": share, "loss": loss}
 

@@ -86,6 +86,28 @@ def test_compiled_results_and_gradients(build, compiler):
         assert_same(gradients(model, out), gradients(model, expected), 1e-4)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("build", [small_eqr, lambda: lively_dt(16)])
+def test_an_exported_program_is_right_and_of_one_size(build, strict):
+    model, sizes = build(), []
+    for depth in (3, 9):
+        options = {"depth": depth, "burn_in": 1, "noise": 0.05, "seeds": torch.arange(3)}
+        program = torch.export.export(model, (batch_for(model),), options, strict=strict)
+        sizes.append(len(program.graph.nodes))
+    torch.export.save(program, "program.pt2")
+    x = batch_for(model)
+    found, truth = torch.export.load("program.pt2").module()(x, **options), model(x, **options)
+    assert sizes[0] == sizes[1]
+    for name in ("mean_logits", "last_logits"):
+        assert error(getattr(found, name), getattr(truth, name)) < 1e-5
+
+
+def test_exporting_a_module_unrolls_it():
+    model, inputs = module(), tuple(torch.randn(2, 3, 4))
+    found = torch.export.export(model, inputs).module()(*inputs)
+    torch.testing.assert_close(found.mean_logits, model(*inputs).mean_logits)
+
+
 def test_ddp_with_parameters_that_get_no_gradient():
     assert python(__file__, processes=2).count("agreed") == 2
 

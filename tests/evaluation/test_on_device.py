@@ -182,7 +182,7 @@ def test_solving_a_check_late_gives_the_same_answers(graphed):
     x = load_data("sudoku:givens=33", "test", 5).parts[0].batch(slice(None))[0]
 
     def attempts():
-        found = solve_batch(model, Sudoku(), x, 40, 0)
+        found = solve_batch(model, Sudoku(), x, 40, range(3))
         return [(each.valid, each.depth, each.prediction.tolist()) for each in found]
 
     late = attempts()

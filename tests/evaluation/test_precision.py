@@ -217,7 +217,7 @@ def test_solve_counts_reruns_beside_its_json_lines(card, capsys):
 def test_solving_runs_only_the_overflows_again():
     inputs = loud_mazes()[0]
     half, wide = (
-        solve_batch(imr_fast.load(DT32, dtype=dtype), MazeImages(), inputs, 4, 0)
+        solve_batch(imr_fast.load(DT32, dtype=dtype), MazeImages(), inputs, 4)
         for dtype in (torch.float16, torch.float32)
     )
     assert [attempt.rerun for attempt in half] == [False, True, False, True]

@@ -8,13 +8,14 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from imr_fast.core.devices import precise
+from imr_fast.core.devices import is_exporting, precise
 from imr_fast.core.dynamics import Dynamics
 from imr_fast.core.loop import Loop
 from imr_fast.core.noise import Noise
 from imr_fast.core.reasoner import Role
 from imr_fast.errors import check_count
 from imr_fast.kernels import backends, dt
+from imr_fast.kernels.dt.opaque import OpaqueLoop
 from imr_fast.kernels.plan import backend_of
 from imr_fast.models.base import MAX_WIDTH, Model
 
@@ -49,10 +50,11 @@ class DeepThinking(Model):
     def bind(self, x: Tensor, noise: Noise, backend: str) -> Dynamics:
         self.check_tensor("x", x, ("batch", 3, "height", "width"))
         x = x.to(self.dtype).contiguous(memory_format=torch.channels_last)
-        plan = backends.choose("dt", backend, x, (self.config.width,))
         if noise.scale:
             noise.seeds(x)  # drawn here, never within a recomputation
-        return _Dynamics(self, x, noise, plan)
+        if is_exporting():
+            return _Exported(self, x, noise, backend)
+        return _Dynamics(self, x, noise, backends.choose("dt", backend, x, (self.config.width,)))
 
     def predict(self, logits: Tensor, x: Tensor) -> Tensor:
         """(batch, H, W): 1 on the path. Walls never are."""
@@ -101,3 +103,14 @@ class _Dynamics(Dynamics):
 
     def loop(self, state: Tensor) -> Loop:
         return self._looping.loop(state)
+
+
+class _Exported(_Dynamics):
+    """Single steps are plain PyTorch, which can be traced."""
+
+    def __init__(self, model: DeepThinking, x: Tensor, noise: Noise, backend: str) -> None:
+        super().__init__(model, x, noise, "reference")
+        self.backend, self._noise = backend, noise
+
+    def loop(self, state: Tensor) -> Loop:
+        return OpaqueLoop(self.backend, self._reads or (), self._x, self._noise, state)

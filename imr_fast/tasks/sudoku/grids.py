@@ -5,12 +5,14 @@ A grid is a flat array of digits, with 0 for a blank. As tokens, a blank is 1 an
 
 import functools
 import math
+import operator
 import random
 
 import numpy as np
 
 from imr_fast.data.hashing import scramble
 from imr_fast.errors import InputError
+from imr_fast.tasks.sudoku.cover import Cover
 
 BOXES = {4: (2, 2), 6: (2, 3), 9: (3, 3)}  # side: (rows, columns) of a box
 FEWEST_GIVENS = {4: 4, 6: 9, 9: 22}  # removing digits at random hardly ever gets below these
@@ -52,10 +54,8 @@ class _Board:
         for unit in self.units[cell]:
             self.lacking[unit] ^= bit
 
-    def complete(
-        self, blanks: list[int], rng: random.Random | None = None
-    ) -> dict[int, int] | None:
-        """One way to fill the blanks, or None. The board is left as it was."""
+    def complete(self, blanks: list[int], rng: random.Random) -> dict[int, int] | None:
+        """A random way to fill the blanks, or None. The board is left as it was."""
         if not blanks:
             return {}
         cell, fewest = blanks[0], 99
@@ -64,21 +64,14 @@ class _Board:
                 cell, fewest = blank, count
                 if count <= 1:
                     break
-        bits = _bits(self.options(cell))
-        if rng:
-            rng.shuffle(bits)
-        return self.complete_with(cell, bits, [blank for blank in blanks if blank != cell], rng)
-
-    def complete_with(
-        self, cell: int, bits: list[int], blanks: list[int], rng: random.Random | None = None
-    ) -> dict[int, int] | None:
+        bits, others = list(_bits_of(self.options(cell))), [b for b in blanks if b != cell]
+        rng.shuffle(bits)
         for bit in bits:
             self.toggle(cell, bit)
-            filled = self.complete(blanks, rng)
+            filled = self.complete(others, rng)
             self.toggle(cell, bit)
             if filled is not None:
-                filled[cell] = bit
-                return filled
+                return filled | {cell: bit}
         return None
 
 
@@ -87,41 +80,44 @@ def _bits_of(mask: int) -> tuple[int, ...]:
     return tuple(1 << digit for digit in range(9) if mask >> digit & 1)
 
 
-def _bits(mask: int) -> list[int]:
-    return list(_bits_of(mask))
+@functools.cache
+def _cover(side: int) -> Cover:
+    return Cover(units(side))
+
+
+def _can_go(side: int, digits: dict[int, int], cell: int) -> bool:
+    """Whether the other digits force this one. A second solution would differ in this very cell."""
+    cover = _cover(side)
+    others = (cover.beside[each * side + digits[each] - 1] for each in digits if each != cell)
+    possible = functools.reduce(operator.and_, others, cover.everything)
+    possible ^= 1 << cell * side + digits[cell] - 1
+    return not (possible & cover.rules[cell] and cover.is_solvable(possible, cover.rules))
 
 
 @functools.lru_cache(maxsize=2**14)  # the three splits draw on one sequence
-def generate(side: int, givens: int, seed: str) -> tuple[np.ndarray, np.ndarray]:
-    """A puzzle with exactly `givens` digits and one solution, and that solution."""
+def generate(side: int, givens: int | None, seed: str) -> tuple[np.ndarray, np.ndarray]:
+    """A puzzle with exactly `givens` digits and one solution, and that solution.
+
+    With None it is minimal: without any one of its digits it would have several.
+    """
     if side not in BOXES:
         raise InputError(f"a Sudoku's size must be 4, 6 or 9, not {side}")
     cells = list(range(side * side))
-    if not FEWEST_GIVENS[side] <= givens < len(cells):
+    if givens is not None and not FEWEST_GIVENS[side] <= givens < len(cells):
         raise InputError(
             f"givens must be from {FEWEST_GIVENS[side]} to {len(cells) - 1} "
             f"for {side}×{side}, not {givens}"
         )
     rng = random.Random(seed)
     while True:
-        board = _Board(side)
-        solution = board.complete(cells, rng) or {}
-        for cell, bit in solution.items():
-            board.toggle(cell, bit)
-        blanks: list[int] = []
+        solution = _Board(side).complete(cells, rng) or {}
+        answer = np.array([solution[cell].bit_length() for cell in cells], np.uint8)
+        digits = dict(enumerate(answer.tolist()))
         for cell in rng.sample(cells, len(cells)):
-            board.toggle(cell, solution[cell])
-            # A second solution would have to differ in this very cell.
-            others = _bits(board.options(cell) ^ solution[cell])
-            if board.complete_with(cell, others, blanks) is None:
-                blanks.append(cell)
-            else:
-                board.toggle(cell, solution[cell])
-            if len(blanks) == len(cells) - givens:
-                answer = np.array([solution[cell].bit_length() for cell in cells], np.uint8)
-                puzzle = answer.copy()
-                puzzle[blanks] = 0
-                return puzzle, answer
+            if len(digits) != givens and _can_go(side, digits, cell):
+                del digits[cell]
+        if givens in (None, len(digits)):
+            return np.array([digits.get(cell, 0) for cell in cells], np.uint8), answer
 
 
 def symmetry(side: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
