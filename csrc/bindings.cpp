@@ -115,12 +115,13 @@ void bind_cpu(py::module_& module) {
           "run_eqr",
           [](const Kernels& kernels, Sizes sizes, In packed, In rotation, In injected, Out high,
              Out low, Out total, Pointer<const int64_t> seeds, int64_t examples,
-             int64_t low_updates, int64_t steps, int64_t first_stream, float damping, float eps,
-             float noise, Scoring scoring, Watch watch, int threads) {
-            kernels.run_eqr({to_shape(sizes), packed, rotation, injected, high, low, total, seeds,
-                             examples, low_updates, steps, first_stream, damping, eps, noise,
-                             to_struct<cpu::EqrScoring>(scoring), to_struct<cpu::Watch>(watch)},
-                            threads);
+             int64_t low_updates, int64_t steps, int64_t first_stream, int64_t high_layers,
+             float damping, float eps, float noise, Scoring scoring, Watch watch, int threads) {
+            kernels.run_eqr(
+                {to_shape(sizes), packed, rotation, injected, high, low, total, seeds, examples,
+                 low_updates, steps, first_stream, high_layers, damping, eps, noise,
+                 to_struct<cpu::EqrScoring>(scoring), to_struct<cpu::Watch>(watch)},
+                threads);
           },
           ReleaseGil())
       .def(

@@ -8,47 +8,47 @@ Each run takes one core. After an interruption, the same command goes on where i
 import itertools
 import json
 import multiprocessing
+import shutil
 import signal
 import sys
+import tempfile
 from dataclasses import dataclass
 from multiprocessing.pool import AsyncResult, Pool
 from pathlib import Path
 from typing import Any, Literal
 
+import symmetric_sudoku
 import torch
 import tyro
 
 import imr_fast
+from imr_fast.cli import main as imr_fast_command
 
 Recipe = dict[str, Any]
 
 SEEDS = (0, 1, 2)
 READOUTS = ("last", "mean")
-RATES = (3e-3, 6e-3, 1.2e-2)
+RATES = (0.01, 0.02, 0.04)  # of Muon
+DEPTHS = (6, 36)
+METHODS = ("last", "mean", "late-mean")  # the third leaves out the first half of each inner loop
 PREFIX = 16
 
-SUDOKU: Recipe = {
-    "preset": "quickstart",
-    "data": "sudoku:givens=30",
-    "depth": 6,
-    "steps": 1500,
+SUDOKU: Recipe = symmetric_sudoku.RECIPE | {
+    "steps": 800,
     "train_examples": 1000,
     "validation_examples": 200,
-    "test_examples": 500,
-    "test_depth": 256,
-}
-SUDOKU_HEAD: Recipe = {
-    "preset": "sudoku-finetune",
-    **{name: SUDOKU[name] for name in ("data", "train_examples", "test_examples", "test_depth")},
-    "depth": 96,
-    "burn_in": 21,
     "validation_depth": 96,
-    "validation_examples": 200,
+    "test_examples": 300,
+    "test_depth": 192,
+}
+HEAD: Recipe = {"depth": 96, "burn_in": 21, "validation_depth": 96, "batch": 16}
+SUDOKU_HEAD: Recipe = HEAD | {
+    **{name: SUDOKU[name] for name in ("train_examples", "test_examples", "test_depth")},
+    "validation_examples": 100,
     "loss": "softmax",
-    "batch": 32,
     "lr": 1e-3,
     "weight_decay": 0.01,
-    "steps": 60,
+    "steps": 40,
     "validate_every": 20,
 }
 MAZE: Recipe = {
@@ -68,28 +68,28 @@ MAZE: Recipe = {
     "test_examples": 500,
     "test_depth": 256,
 }
-DT: Recipe = {
-    "preset": "dt-maze-small",
-    "readout": "last",
-    "steps": 4000,
-    "train_examples": 20_000,
-    "validation_examples": 200,
-    "test_data": "ood-mazes:9,19",
-    "test_examples": 100,
-    "test_depth": 1000,
+DT_DATA: Recipe = {
+    "train_examples": 10_000,
+    "validation_examples": 100,
+    "test_data": "ood-mazes:9,19,49",
+    "test_examples": 40,
+    "test_depth": 400,
 }
-DT_HEAD: Recipe = {
-    "preset": "dt-finetune",
-    **{name: DT[name] for name in ("test_data", "test_examples", "test_depth")},
-    "train_examples": 20_000,
-    "depth": 96,
-    "burn_in": 21,
-    "validation_depth": 96,
-    "validation_examples": 200,
-    "batch": 16,
-    "steps": 100,
-    "validate_every": 25,
+DT: Recipe = DT_DATA | {
+    "preset": "dt-progressive",
+    "width": 32,
+    "batch": 8,
+    "optimizer": "muon",
+    "muon_lr": 0.005,
+    "muon_decay": 0.01,
+    "block_lr_scale": 1,
+    "clip": 1,
+    "warmup": 100,
+    "steps": 1200,
+    "validate_every": 400,
+    "evaluate": False,  # it is tested with its heads
 }
+DT_HEAD: Recipe = HEAD | DT_DATA | {"batch": 8, "steps": 100, "validate_every": 50}
 
 
 SCALED = ("steps", "train_examples", "validation_examples", "test_examples", "test_depth")
@@ -108,12 +108,13 @@ class Study:
     scale: float = 1.0
     """Multiplies the updates, the examples and the test depths."""
 
+    def scaled(self, recipe: Recipe) -> Recipe:
+        return recipe | {size: max(2, round(recipe[size] * self.scale)) for size in SCALED}
+
     def train(self, name: str, recipe: Recipe, **changes: Any) -> None:
         """Start a run, or take it up where it stopped."""
-        folder, settings = self.out / name, recipe | changes
-        settings |= {size: max(2, round(settings[size] * self.scale)) for size in SCALED}
-        if "init" not in settings:
-            settings["decay_steps"] = settings["steps"]
+        folder, settings = self.out / name, self.scaled(recipe | changes)
+        settings["decay_steps"] = settings["steps"]
         # A finished run is resumed too, which checks that its settings are the same.
         settings.setdefault("evaluate", not (folder / "eval" / "report.html").exists())
         try:
@@ -122,40 +123,54 @@ class Study:
             sys.exit(1)  # it has saved; the main process says so
         print(f"{name}: done", flush=True)
 
-    def tune_heads(self, base: str, recipe: Recipe, seed: int, name: str) -> None:
-        for readout in READOUTS:
-            init = self.out / base
-            self.train(f"{name}-{readout}-{seed}", recipe, init=init, readout=readout, seed=seed)
+    def tune_heads(self, base: str, recipe: Recipe, seeds: tuple[int, ...]) -> None:
+        out = self.out / f"{base}-heads"
+        flags = [f"--{name}={value}" for name, value in self.scaled(recipe).items()]
+        flags += ["--readouts", *READOUTS, "--seeds", *map(str, seeds), f"--out={out}"]
+        flags += ["--resume"] * any(out.glob("*/settings.yaml"))
+        if not (out / "comparison.html").exists():
+            run("finetune", str(self.out / base), *flags)
+
+    def sudoku(self, method: str, depth: int, rate: float, seed: int, **changes: Any) -> str:
+        torch.manual_seed(seed)
+        changes |= {"model": symmetric_sudoku.symmetric_model(), "data": self.out / "puzzles"}
+        changes |= {"readout": method.removeprefix("late-"), "depth": depth, "muon_lr": rate}
+        burn_in = depth // 2 if method == "late-mean" else 0
+        name = f"sudoku-{method}-L{depth}-{rate}-{seed}"
+        self.train(name, SUDOKU, burn_in=burn_in, seed=seed, **changes)
+        return name
 
     def try_rate(self, readout: str, rate: float) -> tuple[float, float]:
         """The merit of seed 0 at this learning rate, by validation alone."""
-        name = f"sudoku-{readout}-{rate}-0"
-        self.train(name, SUDOKU, readout=readout, lr=rate, evaluate=False)
+        name = self.sudoku(readout, DEPTHS[0], rate, 0, evaluate=False)
         lines = map(json.loads, (self.out / name / "metrics.jsonl").read_text().splitlines())
         scored = [line for line in lines if "validation_loss" in line]
         return max((line["validation_accuracy"], -line["validation_loss"]) for line in scored)
 
-    def sudoku(self, readout: str, rate: float, seed: int) -> None:
-        name = f"sudoku-{readout}-{rate}-{seed}"
-        self.train(name, SUDOKU, readout=readout, lr=rate, seed=seed)
-        if readout == "last":
-            self.tune_heads(name, SUDOKU_HEAD, seed, "sudoku-head")
+    def sudoku_with_heads(self, method: str, depth: int, rate: float, seed: int) -> None:
+        name = self.sudoku(method, depth, rate, seed)
+        if (method, depth) == ("last", DEPTHS[0]):
+            self.tune_heads(name, SUDOKU_HEAD, (seed,))
 
     def maze(self, readout: str, prefix: int) -> None:
         self.train(f"maze-{readout}-prefix{prefix}", MAZE, readout=readout, prefix=prefix)
 
     def dt(self) -> None:
         self.train("dt", DT)
-        for seed in SEEDS:
-            self.tune_heads("dt", DT_HEAD, seed, "dt-head")
+        self.tune_heads("dt", DT_HEAD, SEEDS)
 
     def compare(self, part: str, rows: dict[str, str]) -> None:
-        """`rows` maps LABEL:READOUT to a run's name, where {} stands for each seed."""
+        """`rows` maps LABEL:READOUT to a run's name, where {seed} stands for each seed."""
         runs = {
-            label: list(dict.fromkeys(self.out / name.format(seed) for seed in SEEDS))
+            label: list(dict.fromkeys(self.out / name.format(seed=seed) for seed in SEEDS))
             for label, name in rows.items()
         }
         print(imr_fast.compare(runs, out=self.out / part))
+
+
+def run(*arguments: str) -> None:
+    if imr_fast_command(list(arguments)):
+        raise ValueError(f"imr-fast {arguments[0]} did not finish")
 
 
 def choose_rates(study: Study, pool: Pool) -> dict[str, float]:
@@ -166,6 +181,27 @@ def choose_rates(study: Study, pool: Pool) -> dict[str, float]:
     return {readout: max((merit[readout, r], r) for r in RATES)[1] for readout in READOUTS}
 
 
+def start_sudoku(study: Study, pool: Pool) -> tuple[AsyncResult[Any], dict[str, dict[str, str]]]:
+    """The runs under way, and the rows of their comparisons."""
+    if not (puzzles := study.out / "puzzles").exists():
+        limit = f"--limit={study.scaled(SUDOKU)['train_examples']}"
+        with tempfile.TemporaryDirectory() as scratch:
+            pool.apply(run, ("data", "export", SUDOKU["data"], limit, f"--out={scratch}"))
+            shutil.copytree(scratch, puzzles)
+    rates = choose_rates(study, pool)
+    cases = [(m, depth, rates[m.removeprefix("late-")]) for depth in DEPTHS for m in METHODS]
+    job = pool.starmap_async(study.sudoku_with_heads, [(*c, s) for c in cases for s in SEEDS], 1)
+    comparisons: dict[str, dict[str, str]] = {}
+    for method, depth, rate in cases:
+        rows = comparisons.setdefault(f"sudoku-L{depth}-results", {})
+        rows[f"trained on {method}"] = f"sudoku-{method}-L{depth}-{rate}-{{seed}}"
+    base = comparisons[f"sudoku-L{DEPTHS[0]}-results"]["trained on last"]
+    comparisons["sudoku-heads-results"] = {"untouched": base} | {
+        f"tuned {readout}:{readout}": f"{base}-heads/{readout}-{{seed}}" for readout in READOUTS
+    }
+    return job, comparisons
+
+
 def start_worker() -> None:
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the main process stops it
@@ -173,14 +209,12 @@ def start_worker() -> None:
 
 def replicate(study: Study) -> None:
     jobs: list[AsyncResult[Any]] = []
-    comparisons = {}
+    comparisons: dict[str, dict[str, str]] = {}
     with multiprocessing.get_context("spawn").Pool(study.processes, start_worker) as pool:
         if "dt" in study.parts:
             jobs.append(pool.apply_async(study.dt))
-            comparisons["dt-results"] = {
-                "DT:last": "dt",
-                "DT (FT):last": "dt-head-last-{}",
-                "ImR (FT):mean": "dt-head-mean-{}",
+            comparisons["dt-results"] = {"untouched": "dt-heads/untouched-0"} | {
+                f"tuned {readout}:{readout}": f"dt-heads/{readout}-{{seed}}" for readout in READOUTS
             }
         if "maze" in study.parts:
             cases = itertools.product(READOUTS, (0, PREFIX))
@@ -192,15 +226,9 @@ def replicate(study: Study) -> None:
                 "ImR, prefix:mean": f"maze-mean-prefix{PREFIX}",
             }
         if "sudoku" in study.parts:
-            rates = choose_rates(study, pool)
-            runs = [(readout, rates[readout], seed) for readout in READOUTS for seed in SEEDS]
-            jobs.append(pool.starmap_async(study.sudoku, runs, 1))
-            comparisons["sudoku-results"] = {
-                "EqR:last": f"sudoku-last-{rates['last']}-{{}}",
-                "EqR (FT):last": "sudoku-head-last-{}",
-                "ImR (FT):mean": "sudoku-head-mean-{}",
-                "ImR:mean": f"sudoku-mean-{rates['mean']}-{{}}",
-            }
+            job, rows = start_sudoku(study, pool)
+            jobs.append(job)
+            comparisons |= rows
         for job in jobs:
             job.get()
     for folder, rows in comparisons.items():

@@ -82,6 +82,7 @@ struct EqrRun {
   float* total;  // the running sum of the high state, or null
   const int64_t* seeds;
   int64_t examples, low_updates, steps, first_stream;
+  int64_t high_layers;  // the last layers, if the high state has a network of its own; or 0
   float damping, eps, noise;
   EqrScoring scoring;
   Watch watch;

@@ -15,9 +15,11 @@ inline int64_t mixing_floats(const EqrShape& shape) {
   return shape.width * (round_up(2 * shape.width, kLanes) + 2 * round_up(shape.width, kLanes));
 }
 
-inline int64_t eqr_floats(const EqrShape& shape) {
-  return shape.layers * (mixing_floats(shape) + swiglu_floats(shape.width, shape.channel_inner));
+inline int64_t layer_floats(const EqrShape& shape) {
+  return mixing_floats(shape) + swiglu_floats(shape.width, shape.channel_inner);
 }
+
+inline int64_t eqr_floats(const EqrShape& shape) { return shape.layers * layer_floats(shape); }
 
 inline void pack_eqr(const EqrShape& shape, const float* const* weights, float* packed,
                      int threads) {
@@ -72,12 +74,14 @@ class EqrWorker {
     const int64_t offset = example * shape_.positions * shape_.width;
     float *high = run_.high + offset, *low = run_.low + offset;
     int64_t stream = run_.first_stream;
+    const Range of_low{0, shape_.layers - run_.high_layers};
+    const Range of_high{run_.high_layers ? of_low.end : 0, shape_.layers};
     for (int64_t step = 0; step < run_.steps; ++step) {
       for (int64_t j = 0; j < run_.low_updates; ++j) {
-        apply_network(low, high, run_.injected + offset);
+        apply_network(of_low, low, high, run_.injected + offset);
         damp(low, nullptr, example, stream++);
       }
-      apply_network(high, low, nullptr);
+      apply_network(of_high, high, low, nullptr);
       const int64_t row = run_.scoring.first + step;
       if (head && run_.scoring.terms[example] + row <= 0) {  // the burn-in lasts
         for (int64_t i = rows_.begin * shape_.width; i < rows_.end * shape_.width; ++i) {
@@ -97,7 +101,8 @@ class EqrWorker {
   }
 
   // x = B(h + other + injected)
-  void apply_network(const float* h, const float* other, const float* injected) const {
+  void apply_network(Range layers, const float* h, const float* other,
+                     const float* injected) const {
     const int64_t width = shape_.width;
     for (int64_t row = rows_.begin; row < rows_.end; ++row) {
       float* x = x_ + row * stride_;
@@ -107,8 +112,8 @@ class EqrWorker {
         x[i] = h[at + i] + (injected ? other[at + i] + injected[at + i] : other[at + i]);
       }
     }
-    const float* weights = run_.packed;
-    for (int64_t layer = 0; layer < shape_.layers; ++layer) {
+    for (int64_t layer = layers.begin; layer < layers.end; ++layer) {
+      const float* weights = run_.packed + layer * layer_floats(shape_);
       shape_.heads ? project_keys(weights) : mix_positions(weights);
       const float* channel_weights = weights + mixing_floats(shape_);
       for_blocks(rows_, kBlockRows, shape_.heads ? kPanel : 2, [&](Range rows) {
@@ -116,7 +121,6 @@ class EqrWorker {
         swiglu_block(x_ + rows.begin * stride_, rows.size(), width, shape_.channel_inner,
                      channel_weights, run_.eps, sum_, hidden_);
       });
-      weights = channel_weights + swiglu_floats(width, shape_.channel_inner);
     }
   }
 

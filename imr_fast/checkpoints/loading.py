@@ -1,6 +1,7 @@
-"""Finding a checkpoint, and telling its format by its content."""
+"""Reading a checkpoint, and telling its format by its content."""
 
-import os
+import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -9,48 +10,27 @@ from torch import nn
 
 from imr_fast.checkpoints import own
 from imr_fast.checkpoints.archive import read_archive
+from imr_fast.checkpoints.finding import IN_OUR_RUN, Source, beside, locate
 from imr_fast.core.reasoner import Trainable, trainable
 from imr_fast.errors import InputError, naming
-from imr_fast.files import download, path_of
+from imr_fast.files import begins_with, path_of
 from imr_fast.models import FAMILIES
 from imr_fast.models.base import Model, check_device
+from imr_fast.models.family import Upstream
+from imr_fast.models.overrides import Overrides, overrides_of
 
 M = TypeVar("M", bound=nn.Module)
-Source = str | os.PathLike[str]
-BUNDLED = {path.stem: path for path in sorted(Path(__file__).parent.glob("bundled/*.safetensors"))}
-_IN_A_RUN = ("best.safetensors", "last.safetensors")
-
-
-def locate(source: Source) -> Path:
-    """The file behind a path, a run folder, hf://owner/repo/file or a bundled model's name."""
-    if isinstance(source, str) and (name := source.removesuffix(":")) in BUNDLED:
-        if Path(source).is_file() or any(Path(source, each).is_file() for each in _IN_A_RUN):
-            raise InputError(
-                f"{source}: is both a bundled model and a path here; write ./{name} for the path, "
-                f"or {name}: for the bundled model"
-            )
-        return BUNDLED[name]
-    if str(source).startswith("hf://"):
-        return download(str(source))
-    path = path_of(source)
-    if path.is_dir():
-        for name in _IN_A_RUN:
-            if (path / name).is_file():
-                return path / name
-        raise InputError(f"{path}: is a folder with no best.safetensors or last.safetensors")
-    if not path.is_file():
-        raise InputError(f"{path}: no such checkpoint (bundled: {', '.join(BUNDLED)})")
-    return path
+_ZIP = b"PK\x03\x04"
 
 
 def is_upstream(path: Path) -> bool:
-    """Whether the file is torch's zip archive, or else ours. Anything else is refused."""
+    """Whether the file is another project's, or else ours. What is no checkpoint is refused."""
     with path.open("rb") as file:
         start = file.read(512)
-    if start.startswith(b"PK\x03\x04"):
+    if start.startswith(_ZIP):
         return True
     if start[8:9] == b"{":
-        return False
+        return not own.is_ours(path)
     if not start:
         cause = "the file is empty"
     elif start.startswith(b"version https://git-lfs"):
@@ -64,17 +44,19 @@ def is_upstream(path: Path) -> bool:
     raise InputError(f"{path}: {cause}")
 
 
-def _import_upstream(path: Path, source: Source, ema: bool) -> Model:
-    def beside(name: str) -> Path:
-        if str(source).startswith("hf://"):
-            download(f"{str(source).rpartition('/')[0]}/{name}")
-        return path.with_name(name)
+def _content(path: Path) -> dict[str, Any]:
+    content = read_archive(path) if begins_with(path, _ZIP, 4) else own.read_tensors(path)
+    return content if isinstance(content, dict) else {}
 
-    content = read_archive(path)
-    for family in FAMILIES.values() if isinstance(content, dict) else ():
-        if (model := family.read(content, ema, beside)) is not None:
+
+def _import_upstream(path: Path, source: Source, ema: bool, overrides: dict[str, Any]) -> Model:
+    file = Upstream(_content(path), partial(beside, source, path), ema, overrides)
+    for family in FAMILIES.values():
+        if (model := family.read(file)) is not None:
             return model
-    raise InputError("this is not a checkpoint of EqR, TRM or Deep Thinking")
+    raise InputError(
+        "imr_fast did not write it, and it is not a checkpoint of EqR, TRM, HRM or Deep Thinking"
+    )
 
 
 @overload
@@ -84,6 +66,7 @@ def load(
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
     ema: bool = True,
+    config: Overrides = None,
     model: None = None,
 ) -> Model: ...
 @overload
@@ -93,6 +76,7 @@ def load(
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
     ema: bool = True,
+    config: Overrides = None,
     model: M,
 ) -> M: ...
 def load(
@@ -101,6 +85,7 @@ def load(
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
     ema: bool = True,
+    config: Overrides = None,
     model: nn.Module | None = None,
 ) -> nn.Module:
     """Read our checkpoint or an upstream one, and return its model in eval mode.
@@ -112,18 +97,24 @@ def load(
         dtype: That of the arithmetic; by default float32, or that of `model`. A built-in model's
             parameters stay float32 under a 16-bit one.
         ema: Take the averaged weights where the file has them.
+        config: Settings that override the checkpoint's, under our names or upstream's, such as
+            {"L_cycles": 4} or {"group_norm": True}; or a YAML file of them.
         model: A module to fill and return. Your own model's checkpoint needs one.
     """
     place = None if device is None else check_device(device)
     path, inner = locate(source), None if model is None else trainable(model)
-    stored = None if is_upstream(path) else own.read(path)
+    stored, overrides = None if is_upstream(path) else own.read(path), overrides_of(config)
+    if path.name not in IN_OUR_RUN and path_of(source) in path.parents:
+        warnings.warn(f"{source}: taking the checkpoint {path.name}", stacklevel=2)
+    upstream = partial(_import_upstream, path, source, ema, overrides)
     with naming(path):
         if inner is None:
-            inner = own.restore(*stored, ema) if stored else _import_upstream(path, source, ema)
+            inner = own.restore(*stored, ema, overrides) if stored else upstream()
             dtype = dtype or torch.float32
+        elif overrides:
+            raise InputError("config cannot change a model that is passed in; build it that way")
         else:
-            sections = stored[0] if stored else _sections(_import_upstream(path, source, ema))
-            own.restore_into(inner, sections, ema)
+            own.restore_into(inner, stored[0] if stored else _sections(upstream()), ema)
     if dtype is not None:
         getattr(inner, "compute_in", inner.to)(dtype)
     return (inner if model is None else model).to(place).eval()
@@ -148,7 +139,7 @@ def adam_moments(source: Source) -> dict[str, torch.Tensor]:
         from_adam = header.get("run", {}).get("settings", {}).get("optimizer") == "adam"
         return sections.get("optimizer", {}) if from_adam else {}
     with naming(path):
-        content = read_archive(path)
+        content = _content(path)
         return {
             k: v for family in FAMILIES.values() for k, v in family.head_moments(content).items()
         }

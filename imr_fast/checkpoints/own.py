@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from imr_fast.core.reasoner import Trainable, trainable
 from imr_fast.errors import InputError
 from imr_fast.files import check_format, path_of, write_bytes
-from imr_fast.models import FAMILIES
+from imr_fast.models import FAMILIES, kind_of
 from imr_fast.models.base import Model
 from imr_fast.models.weights import assemble, fill
 from imr_fast.names import name_of
@@ -44,10 +44,9 @@ def _header_checksum(header: dict[str, Any], tensors: Mapping[str, Tensor]) -> i
 
 
 def _describe(model: Trainable) -> tuple[str, dict[str, Any]]:
-    for kind, family in FAMILIES.items():
-        if isinstance(model, family.model):
-            config = dataclasses.asdict(model.config)
-            return kind, config | ({"noise": model.noise} if "noise" in config else {})
+    if isinstance(model, Model):
+        config = dataclasses.asdict(model.config)
+        return str(kind_of(model)), config | ({"noise": model.noise} if "noise" in config else {})
     return FOREIGN, {"class": name_of(model)}  # only ever used in messages
 
 
@@ -93,6 +92,17 @@ def _opened(path: Path) -> Iterator[Any]:
         raise InputError(f"{path}: the checkpoint is damaged or incomplete ({error})") from error
 
 
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    with _opened(path) as file:
+        return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+
+
+def is_ours(path: Path) -> bool:
+    """Of a safetensors file."""
+    with _opened(path) as file:
+        return "imr_fast" in (file.metadata() or {})
+
+
 def read_header(path: Path) -> dict[str, Any]:
     with _opened(path) as file:
         header = json.loads((file.metadata() or {}).get("imr_fast", "null"))
@@ -105,8 +115,7 @@ def read_header(path: Path) -> dict[str, Any]:
 def read(path: Path) -> tuple[Sections, dict[str, Any]]:
     """The tensors and the header of a checkpoint."""
     header = read_header(path)
-    with _opened(path) as file:
-        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    tensors = {key: tensor.clone() for key, tensor in read_tensors(path).items()}
     of_header = _header_checksum(header, tensors)
     if (
         header.get("crc32") != _checksum(tensors)
@@ -124,7 +133,12 @@ def _weights(sections: Sections, ema: bool) -> dict[str, Tensor]:
     return sections.get("model", {}) | (sections.get("ema", {}) if ema else {})
 
 
-def restore(sections: Sections, header: dict[str, Any], ema: bool) -> Model:
+def restore(
+    sections: Sections,
+    header: dict[str, Any],
+    ema: bool,
+    overrides: Mapping[str, Any] | None = None,
+) -> Model:
     kind, config = header.get("kind"), header.get("config")
     if kind == FOREIGN and isinstance(config, dict):
         raise InputError(
@@ -134,6 +148,7 @@ def restore(sections: Sections, header: dict[str, Any], ema: bool) -> Model:
         )
     if not isinstance(kind, str) or kind not in FAMILIES or not isinstance(config, dict):
         raise InputError(f"the checkpoint holds an unknown kind of model, {kind!r}")
+    config = config | FAMILIES[kind].translate(overrides or {})
     try:
         model = assemble(lambda: FAMILIES[kind].model(**config), _weights(sections, ema))
     except TypeError as error:

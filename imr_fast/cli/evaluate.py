@@ -13,7 +13,15 @@ import tyro
 
 from imr_fast import distributed
 from imr_fast.cli import console
-from imr_fast.cli.opening import Precision, fastest_dtype, named_dtype, open_model, open_task
+from imr_fast.cli.opening import (
+    Config,
+    Precision,
+    fastest_dtype,
+    introduction,
+    named_dtype,
+    open_model,
+    open_task,
+)
 from imr_fast.errors import InputError
 from imr_fast.evaluation.options import Options
 from imr_fast.evaluation.precision import compute_in
@@ -38,6 +46,9 @@ class _Flags(Options):
     """A path, or a name such as ood-mazes:9,19."""
     model: str | None = None
     """package.module:factory, which builds your own model."""
+    config: Config = ()
+    """Overrides for the checkpoint's settings, such as L_cycles=4 or group_norm=true, or a YAML
+    file of them."""
     task: str | None = None
     """A built-in task, or package.module:MyTask; by default, the one whose rules the data obeys."""
     out: Path | None = None
@@ -68,7 +79,8 @@ def _subjects(flags: _Flags, out: Path, device: torch.device, held: ExitStack) -
     for name, folder in zip(names, folders, strict=True):
         stored = None if flags.overwrite else distributed.on_first(partial(stored_dtype, folder))
         dtype = named_dtype(flags.precision) or stored
-        model = open_model(name, flags.model, device, dtype, flags.ema)
+        model = open_model(name, flags.model, device, dtype, flags.config, flags.ema)
+        console.say(introduction(name, model))
         # The first process chooses for all.
         dtype = dtype or distributed.on_first(partial(fastest_dtype, model))
         held.enter_context(compute_in(model, dtype))

@@ -1,21 +1,29 @@
 """Opening the model and the task that a command names."""
 
+import itertools
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import torch
+import tyro
 from torch import nn
 
 from imr_fast import names, randomness, tasks
+from imr_fast.checkpoints.finding import locate
 from imr_fast.checkpoints.loading import load, training_record
 from imr_fast.core.reasoner import Trainable, device_of, trainable
 from imr_fast.core.task import Task
 from imr_fast.errors import InputError
+from imr_fast.files import path_of
 from imr_fast.kernels import cards
-from imr_fast.models.base import Model
+from imr_fast.models.base import Model, title_of
+from imr_fast.models.overrides import overrides_of
 
 Precision = Literal["auto", "float32", "bfloat16", "float16", "float64"]
+Config = Annotated[
+    tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="NAME=VALUE...")
+]
 
 
 def find_code_here(*given: object) -> None:
@@ -24,21 +32,35 @@ def find_code_here(*given: object) -> None:
         sys.path.append(str(Path.cwd()))
 
 
+def overrides_in(config: Config) -> dict[str, Any]:
+    return {k: v for each in itertools.chain(*config) for k, v in overrides_of(each).items()}
+
+
 def open_model(
     checkpoint: str,
     factory: str | None,
     device: torch.device | str,
     dtype: torch.dtype | None,
+    config: Config,
     ema: bool = True,
 ) -> Trainable:
     """`dtype` is the precision that was asked for, which the weights must not fall short of."""
     dtype = dtype if dtype == torch.float64 else None
+    options: dict[str, Any] = {"device": device, "ema": ema, "config": overrides_in(config)}
     if factory is None:
-        return load(checkpoint, device=device, dtype=dtype, ema=ema)
+        return load(checkpoint, dtype=dtype, **options)
     find_code_here(factory)
     with randomness.seeded(0):
         module = trainable(names.build(factory, nn.Module))
-    return load(checkpoint, device=device, ema=ema, model=module.to(dtype))
+    return load(checkpoint, model=module.to(dtype), **options)
+
+
+def introduction(checkpoint: str, model: Trainable) -> str:
+    file = locate(checkpoint).name if path_of(checkpoint).is_dir() else ""
+    line = f"{Path(checkpoint, file) if file else checkpoint}: {title_of(model)}."
+    if depths := getattr(model, "_upstream_depths", None):
+        line += " Upstream's outer step is depth {}, and it evaluates at depth {}.".format(*depths)
+    return line
 
 
 def open_task(checkpoint: str, asked: str | None) -> Task | None:

@@ -10,9 +10,18 @@ import numpy as np
 import torch
 
 from imr_fast import tasks
-from imr_fast.checkpoints.loading import locate, training_record
+from imr_fast.checkpoints.finding import locate
+from imr_fast.checkpoints.loading import training_record
 from imr_fast.cli import console
-from imr_fast.cli.opening import Precision, fastest_dtype, named_dtype, open_model, open_task
+from imr_fast.cli.opening import (
+    Config,
+    Precision,
+    fastest_dtype,
+    introduction,
+    named_dtype,
+    open_model,
+    open_task,
+)
 from imr_fast.core.reasoner import Trainable
 from imr_fast.core.task import Task
 from imr_fast.data.archives import unlabelled
@@ -100,6 +109,7 @@ def predict(
     device: str = "auto",
     precision: Precision = "auto",
     overwrite: bool = False,
+    config: Config = (),
 ) -> None:
     """Write a model's answer for each input, in order.
 
@@ -119,6 +129,7 @@ def predict(
         device: auto, cpu or cuda.
         precision: As for evaluate.
         overwrite: Replace the file, if there is one.
+        config: As for evaluate.
     """
     check_depths(depth, burn_in or 0, None)
     check_count("seed", seed, 0, 2**63 - 1)
@@ -130,7 +141,9 @@ def predict(
     if out.exists() and (not overwrite or _is_input(out, data, checkpoint)):
         raise InputError(f"{out}: exists; choose another name, or --overwrite if it is no input")
     dtype = named_dtype(precision)
-    network, chosen = open_model(checkpoint, model, device, dtype), open_task(checkpoint, task)
+    network = open_model(checkpoint, model, device, dtype, config)
+    console.say(introduction(checkpoint, network))
+    chosen = open_task(checkpoint, task)
     chosen = chosen or tasks.TASKS.get(training_record(checkpoint).get("task"), Task)()
     inputs, puzzles = _inputs(network, data, split, limit)
     if write is _write_npy and len({part.inputs.shape[1:] for part in inputs.parts}) > 1:

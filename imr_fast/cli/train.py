@@ -2,14 +2,16 @@
 
 import argparse
 import dataclasses
+import warnings
 from typing import Any
 
 import tyro
 
 from imr_fast.checkpoints.loading import load
 from imr_fast.cli import console
-from imr_fast.cli.opening import find_code_here
+from imr_fast.cli.opening import find_code_here, overrides_in
 from imr_fast.errors import InputError
+from imr_fast.models.overrides import is_inline
 from imr_fast.names import is_code
 from imr_fast.reports.report import READOUTS
 from imr_fast.reports.tables import entries_of, remarks, tables
@@ -20,13 +22,27 @@ from imr_fast.training.run import run_training
 from imr_fast.training.settings import NAMES, Settings
 
 _HELP = f"""Train a reasoner. Flags override --config FILE (YAML), which overrides the preset.
+--config NAME=VALUE overrides a setting of the checkpoint given to --init.
 
 Presets: {", ".join(PRESETS)}."""
 _FINETUNE_HELP = """Train the head of MODEL. Flags override --config FILE (YAML) and the preset.
 
 With --readouts mean last, --seeds 0 1 2 or both, it trains a head for each combination, tests them
 beside the untouched head, and writes comparison.html. Without --data, it takes the kind of data
-that MODEL was trained on."""
+that MODEL was trained on. --config NAME=VALUE overrides a setting of MODEL itself."""
+
+
+def _configs(arguments: list[str]) -> tuple[str | None, dict[str, Any], list[str]]:
+    """--config's file of settings, its overrides for the checkpoint, and the other flags."""
+    parser = argparse.ArgumentParser("imr-fast", add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", nargs="+", action="extend", default=[])
+    known, flags = parser.parse_known_args(arguments)
+    files = [each for each in known.config if not is_inline(each)]
+    return (
+        next(reversed(files), None),
+        overrides_in((tuple(filter(is_inline, known.config)),)),
+        flags,
+    )
 
 
 def _given(
@@ -34,10 +50,10 @@ def _given(
 ) -> tuple[str | None, dict[str, Any]]:
     """The YAML file, and the settings that the command line names. Only those may name code."""
     first = argparse.ArgumentParser(program, add_help=False, allow_abbrev=False)
-    first.add_argument("--config")
-    known, flags = first.parse_known_args(arguments)
-    written = read_settings(known.config) if known.config else {}
+    config, overrides, flags = _configs(arguments)
+    written = read_settings(config) if config else {}
     given = {k: v for k, v in implied.items() if k != "preset" or k not in written}
+    given |= {"init_config": overrides} if overrides else {}
 
     # tyro cannot tell a flag from its default, so the flags are also found by name.
     named = {flag[2:].split("=")[0].replace("-", "_") for flag in flags if flag.startswith("--")}
@@ -53,7 +69,7 @@ def _given(
     for name in (flagged.keys() & implied.keys()) - {"preset"}:
         if flagged[name] != implied[name]:
             raise InputError(f"--{name} {flagged[name]} contradicts `{program}`; use `train`")
-    return known.config, given | flagged
+    return config, given | flagged
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,7 +115,10 @@ def finetune(arguments: list[str]) -> None:
         flags.add_argument("--model")
         implied["method"] = "finetune"
         if not is_code(flags.parse_known_args(arguments)[0].model):  # that keeps its own depth
-            implied["preset"] = load(implied["init"])._finetune_preset
+            flags.add_argument("--init-config")
+            config = _configs(arguments)[1] or flags.parse_known_args(arguments)[0].init_config
+            with warnings.catch_warnings(action="ignore"):  # the run will give them
+                implied["preset"] = load(implied["init"], config=config)._finetune_preset
     several, arguments = _several(arguments)
     is_one = several.readouts is None and several.seeds is None
     if not implied and not {"-h", "--help", *["--resume"] * is_one} & set(arguments):

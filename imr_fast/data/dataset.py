@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -49,6 +49,42 @@ class Selection:
 
 
 @dataclass(frozen=True)
+class Joined:
+    """The rows of several arrays, one after the other."""
+
+    sources: Sequence[Rows]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(source.shape[0] for source in self.sources), *self.sources[0].shape[1:])
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        rows = np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows
+        rows, first = np.asarray(rows), 0
+        found = np.empty((len(rows), *self.shape[1:]), np.int64)
+        for source in self.sources:
+            inside = (first <= rows) & (rows < first + source.shape[0])
+            found[inside] = source[rows[inside] - first]
+            first += source.shape[0]
+        return found
+
+
+@dataclass(frozen=True)
+class Puzzles:
+    """What a token folder says of each example, beside its tokens."""
+
+    identifiers: np.ndarray
+    places: np.ndarray  # among its puzzle's examples
+    sets: np.ndarray | None  # their names, if there are several
+    count: int  # of identifiers, over all splits
+    names: Sequence[str] = ()  # by identifier
+
+    def select(self, rows: np.ndarray) -> "Puzzles":
+        sets = None if self.sets is None else self.sets[rows]
+        return Puzzles(self.identifiers[rows], self.places[rows], sets, self.count, self.names)
+
+
+@dataclass(frozen=True)
 class Dtypes:
     """What a model and its task are given, whatever the data is stored as."""
 
@@ -80,6 +116,8 @@ class Part:
     groups: np.ndarray | None = None  # where each puzzle's augmentations begin, then N
     ignored: int | None = None  # the label that means "not scored"
     dtypes: Dtypes = Dtypes()
+    puzzles: Puzzles | None = None
+    is_identified: bool = False  # whether an input is (tokens, puzzle identifier)
 
     def __len__(self) -> int:
         return self.inputs.shape[0]
@@ -87,6 +125,8 @@ class Part:
     def read(self, rows: Any) -> tuple[Any, Tensor]:
         """The inputs and the labels, in their own dtypes."""
         pair = self.inputs[rows] if self.labels is None else (self.inputs[rows], self.labels[rows])
+        if self.is_identified and self.puzzles:
+            pair = (pair[0], self.puzzles.identifiers[rows]), pair[1]
         return trees.map_named(lambda _, values: _as_tensor(values), pair)
 
     def batch(self, rows: Any) -> tuple[Any, Tensor]:
@@ -110,8 +150,10 @@ class Part:
 
     def select(self, rows: np.ndarray, groups: np.ndarray | None = None) -> "Part":
         labels = None if self.labels is None else Selection(self.labels, rows)
-        inputs = Selection(self.inputs, rows)
-        return dataclasses.replace(self, inputs=inputs, labels=labels, groups=groups)
+        inputs, puzzles = Selection(self.inputs, rows), self.puzzles and self.puzzles.select(rows)
+        return dataclasses.replace(
+            self, inputs=inputs, labels=labels, groups=groups, puzzles=puzzles
+        )
 
     def select_groups(self, groups: np.ndarray) -> "Part":
         starts, sizes = self.bounds[groups], np.diff(self.bounds)[groups]
@@ -145,6 +187,13 @@ class DataSet:
     def with_dtypes(self, dtypes: Dtypes) -> "DataSet":
         return self.with_parts(*(dataclasses.replace(part, dtypes=dtypes) for part in self.parts))
 
+    def for_model(self, model: object) -> "DataSet":
+        """With the puzzle identifiers, if the model has an embedding for each."""
+        takes = getattr(model, "_puzzles", 1) > 1
+        return self.with_parts(
+            *(dataclasses.replace(p, is_identified=takes and bool(p.puzzles)) for p in self.parts)
+        )
+
     def digest(self) -> str:
         """A SHA-256 of the values, whatever dtype they are stored in. Of a Dataset, of a sample."""
         digest = hashlib.sha256()
@@ -165,4 +214,5 @@ class DataSet:
                 digest.update(str(tuple(map(int, rows.shape))).encode())
                 for _, chunk in chunks(rows):
                     add(chunk)
+            add(part.puzzles.identifiers if part.is_identified and part.puzzles else None)
         return digest.hexdigest()

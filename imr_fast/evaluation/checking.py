@@ -101,6 +101,16 @@ def notes_on_figures(job: Job, unscored: int, trained_on: int | None, examples: 
     return notes
 
 
+def unused_identifiers(model: object, data: DataSet) -> list[str]:
+    known = data.parts[0].puzzles
+    if known is None or known.count == 1 or getattr(model, "_puzzles", 1) > 1:
+        return []
+    return [
+        f"The data's {known.count:,} puzzle identifiers are not used: the model has no embedding "
+        "for each. A new --model trm or hrm would."
+    ]
+
+
 def overlap_note(trained_on: int, examples: int) -> str:
     return (
         f"{trained_on:,} of the {examples:,} test examples overlap with those that were trained on."

@@ -48,7 +48,15 @@ def check_values(
     model: Reasoner, x: Any, target: Tensor | None = None, classes: int | None = None
 ) -> None:
     """Of a batch on the host, so that the device need not be asked."""
-    tokens = getattr(model, "_input_tokens", None) if isinstance(x, Tensor) else None
+    tokens = getattr(model, "_input_tokens", None)
+    if tokens and isinstance(x, tuple | list):
+        x, identifiers = x
+        count = getattr(model, "_puzzles", 1) if getattr(model, "prefix", None) is not None else 0
+        if count and len(outside := identifiers[(identifiers < 0) | (identifiers >= count)]):
+            raise InputError(
+                f"holds the puzzle identifier {int(outside[0])}, but the model knows identifiers "
+                f"0 to {count - 1}"
+            )
     none = torch.zeros((), dtype=torch.int64)
     largest = none if target is None or classes is None else target.max()
     least, most, largest = torch.stack([*(x.aminmax() if tokens else [none] * 2), largest]).tolist()
@@ -78,7 +86,7 @@ def try_out(
     floats = torch.float64 if any(w.dtype == torch.float64 for w in weights) else torch.float32
 
     def attempt(floats: torch.dtype | None) -> tuple[DataSet, list[Trajectory]]:
-        typed = data.with_dtypes(Dtypes(floats, real_targets))
+        typed = data.for_model(model).with_dtypes(Dtypes(floats, real_targets))
         with evaluating(model), randomness.seeded(0, device_of(model)):
             return typed, [_sample(model, part, backend) for part in typed.parts]
 

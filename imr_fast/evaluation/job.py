@@ -14,6 +14,7 @@ from imr_fast.core.reasoner import Reasoner, Trainable
 from imr_fast.core.task import Task, overrides
 from imr_fast.errors import InputError
 from imr_fast.evaluation.options import Options
+from imr_fast.evaluation.voting import Election
 
 Metric = Callable[[Tensor, Tensor], Any]  # from logits and targets to (batch,)
 WRONG, LOSS, FIRST_METRIC = range(3)  # the places of an example's measures
@@ -26,6 +27,7 @@ class Job:
     options: Options
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     has_loss: bool = True
+    election: Election | None = None
 
     @property
     def burn_in(self) -> int:

@@ -34,6 +34,9 @@ class Options:
     """Updates between two looks at stopping; also the longest period that is found."""
     restarts: int = 1
     """Random starts for each puzzle."""
+    vote: bool = False
+    """Insist on a vote over each puzzle's augmentations, for pass@1 and pass@2. It is held anyway
+    where a token folder's names record them, as for ARC."""
     max_confidence: bool = False
     """Also score the most confident depth so far (Deep Thinking)."""
     lyapunov: bool = False

@@ -22,6 +22,7 @@ _BEFORE_THEY_EXISTED: dict[str, Any] = {
     "metric_names": [],
     "group_names": [],
     "lyapunov": False,
+    "vote": False,
 }
 _PRECISIONS = ("float32", "bfloat16", "float16", "float64")
 

@@ -27,6 +27,7 @@ from imr_fast.evaluation.results import Results
 from imr_fast.evaluation.schedule import backend_for, batch_size
 from imr_fast.evaluation.share import Share, run_shares
 from imr_fast.evaluation.together import same_trajectory
+from imr_fast.evaluation.voting import Election
 from imr_fast.files import claimed, path_of
 from imr_fast.reports.report import FORMAT, Report
 from imr_fast.tasks.overlap import count_seen
@@ -114,6 +115,7 @@ def evaluate_all(
                 own,
                 _metrics(metrics),
                 examples.fitted.has_loss,
+                Election.of(examples.fitted.data, own.vote),
             )
             evaluations.append(_Evaluation(subject, job, examples, groups))
         for number, evaluation in enumerate(evaluations):
@@ -181,6 +183,7 @@ class _Evaluation:
         self._notes += checking.notes_on_figures(
             job, len(self._unscored), self._trained_on, len(data)
         )
+        self._notes += checking.unused_identifiers(job.model, data)
         name = tasks.name_of(examples.task)
         self._identity = summary.identity(job, data, name, self._groups.names)
         for key, value in self._identity.items():

@@ -86,8 +86,13 @@ class Share:
         for number, example, tracks in zip(
             (first + indices).tolist(), examples, finished, strict=True
         ):
-            groups = traits(example, part.size, self._groups.of(number, *example.as_batch))
+            own = self._groups.of(number, *example.as_batch)
+            if part.puzzles and part.puzzles.sets is not None:
+                own = {"set": part.puzzles.sets[number - first]} | own
+            groups = traits(example, part.size, own)
             row = describe(number, example, tracks, groups, job.stability_window)
+            if job.election and tracks[0].ending:
+                job.election.mark(row, example.x, tracks[0].ending.predictions)
             row.rerun_in_float32 = rerun
             self.results.add(row, tracks[0], example, tf32)
         if self._store:

@@ -74,6 +74,7 @@ def identity(job: Job, data: DataSet, task: str, groups: list[str]) -> dict[str,
         "restarts": options.restarts,
         "max_confidence": options.max_confidence,
         "lyapunov": options.lyapunov,
+        "vote": job.election is not None,
     }
 
 
@@ -201,4 +202,4 @@ def summarise(results: Results, job: Job) -> dict[str, Any]:
         }
     if options.max_confidence:
         figures["max_confidence_accuracy"] = _share(row.max_confidence_correct for row in rows)
-    return figures
+    return figures | (job.election.count(rows) if job.election else {})

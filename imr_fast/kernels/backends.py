@@ -73,6 +73,7 @@ def _require_cudnn(device: torch.device, dtype: torch.dtype) -> None:
 _REQUIREMENTS: dict[str, dict[str, Callable[[torch.device, torch.dtype], None]]] = {
     "eqr": {"native": _require_cpu, "triton": _require_triton},
     "dt": {"native": _require_cpu_or_cuda, "triton": _require_triton, "cudnn": _require_cudnn},
+    "variant": {},  # of Deep Thinking, on the library's calls
     "module": {"triton": _require_triton},
     "scoring": {"triton": _require_triton},
     "distances": {"native": _require_cpu, "triton": _require_triton},

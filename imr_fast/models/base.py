@@ -1,6 +1,7 @@
 """What the built-in models share."""
 
-from typing import Any, Self
+import dataclasses
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -32,18 +33,50 @@ def working_device(name: str | torch.device) -> torch.device:
     return device
 
 
+def described(config: Any, always: int) -> str:
+    """It is part of a model's hash, so a later field shows only where it is in use."""
+    fields = dataclasses.fields(config)
+    later = [f for f in fields[always:] if getattr(config, f.name) != f.default]
+    shown = (f"{f.name}={getattr(config, f.name)!r}" for f in (*fields[:always], *later))
+    return f"{type(config).__name__}({', '.join(shown)})"
+
+
+def check_flags(config: Any) -> None:
+    """Text such as "no" would count as true."""
+    for field in dataclasses.fields(config):
+        if field.type is bool and (value := getattr(config, field.name)) not in (True, False):
+            raise InputError(f"{field.name} must be true or false, not {value!r}")
+
+
+def title_of(model: Trainable) -> str:
+    """Its family and its size, for a user."""
+    kind = model._title if isinstance(model, Model) else type(model).__name__
+    weights = [w for w in model.parameters() if not torch.nn.parameter.is_lazy(w)]
+    return f"{kind}, {sum(weight.numel() for weight in weights):,} parameters"
+
+
+class WithPrefix(NamedTuple):
+    """An input whose puzzles' embeddings the trainer has looked up, to keep the gradient small."""
+
+    tokens: Tensor
+    prefix: Tensor
+
+
 class Model(Trainable):
     """A built-in family's model. Its `config` is a dataclass of its constructor's keywords."""
 
     config: Any
     _gpu_dtype = torch.bfloat16  # with the mantissa that upstream evaluates it in
     _task: str | None = None  # the one that `predict` implies, where the data does not tell
+    _title: str
     _finetune_preset: str
     _input_tokens: int | None = None  # for the host to check, so that `bind` need not
+    _puzzles = 1  # with more, x is (tokens, puzzle identifiers)
+    _upstream_depths: tuple[int, int] | None = None  # of its file: one outer step's, and all
     _starts_at_random = False
     _half: torch.dtype | None = None
 
-    def forward(self, x: Tensor, **options: Any) -> Output:
+    def forward(self, x: Any, **options: Any) -> Output:
         """The same as `rollout(self, x, **options)`."""
         return rollout(self, x, **options)
 

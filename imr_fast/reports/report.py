@@ -12,6 +12,7 @@ READOUTS = ("mean", "last")
 STABILITY = ("stable_correct", "stable_incorrect", "unstable")
 REGIMES = ("fixed point", "cycle", "chaos")
 SELECTIONS = ("vote", "convergence", "pooled", "any")
+ATTEMPTS = (1, 2)  # the k of pass@k
 
 Figures = dict[str, Any]  # a report, or its section for one group
 
@@ -50,6 +51,8 @@ class Row:
     last_wrong_cells: int | None = None
     lyapunov: float | None = None
     regime: str | None = None
+    mean_ballot: str | None = None
+    last_ballot: str | None = None
     groups: dict[str, Any] = field(default_factory=dict)  # all but the size and the start degree
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from imr_fast.reports.report import (
+    ATTEMPTS,
     READOUTS,
     REGIMES,
     STABILITY,
@@ -95,6 +96,8 @@ def tables(entries: list[Entry], label: str = "readout") -> list[Table]:
         for row, entry in zip(main.rows, entries, strict=True):
             row.insert(2, percent([report["valid"][entry.readout] for report in entry.reports]))
     found = [main]
+    if all("voted_puzzles" in report for entry in entries for report in entry.reports):
+        found.append(_votes(entries, label))
     if labels := further_labels(entries):
         rows = [[entry.marked, *entry.further(lambda report: report, labels)] for entry in entries]
         found.append(Table(f"Further figures at depth {first['depth']:,}", [label, *labels], rows))
@@ -105,6 +108,20 @@ def tables(entries: list[Entry], label: str = "readout") -> list[Table]:
         found += _regimes(entries, label)
         names = [name for name in names if name != "regime"]
     return found + [_by_group(entries, label, name) for name in names]
+
+
+def _votes(entries: list[Entry], label: str) -> Table:
+    names, puzzles = [f"pass@{k}" for k in ATTEMPTS], entries[0].reports[0]["voted_puzzles"]
+    rows = [
+        [
+            entry.marked,
+            *(percent([r[name][entry.readout] for r in entry.reports]) for name in names),
+        ]
+        for entry in entries
+    ]
+    return Table(
+        f"By a vote over the augmentations of {puzzles:,} puzzles (%)", [label, *names], rows
+    )
 
 
 def _regimes(entries: list[Entry], label: str) -> list[Table]:

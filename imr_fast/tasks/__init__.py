@@ -10,11 +10,12 @@ from imr_fast.data.dataset import DataSet, Part
 from imr_fast.errors import InputError
 from imr_fast.tasks.builtin import RuledTask
 from imr_fast.tasks.mazes.task import MazeImages, MazeTokens, Pixels
+from imr_fast.tasks.prefix_sums import PrefixSums
 from imr_fast.tasks.sudoku.task import Sudoku
 from imr_fast.tasks.tokens.task import Classes
 
 TASKS: dict[str | None, type[Task]] = {
-    task._name: task for task in (Sudoku, MazeTokens, MazeImages, Pixels, Classes)
+    task._name: task for task in (Sudoku, MazeTokens, MazeImages, Pixels, PrefixSums, Classes)
 }
 Asked = Task | type[Task] | str | None
 
@@ -47,6 +48,11 @@ def _examples(part: Part) -> list[tuple[Tensor, Tensor]]:
 
 def choose(task: Task | None, data: DataSet, model: object = None) -> tuple[Task, str]:
     """The task to use, and a phrase that says why."""
+    if getattr(model, "_puzzles", 1) > 1:
+        if isinstance(task, RuledTask):
+            raise InputError(f"the task {task._name} takes no puzzle identifiers; pass classes")
+        if task is None:
+            return Classes(), "task classes, since the model has an embedding for each puzzle"
     if task is not None:
         if isinstance(task, RuledTask):
             examples = _examples(data.parts[0])

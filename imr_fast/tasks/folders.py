@@ -45,5 +45,5 @@ def split_in(root: Path, split: str, exact: bool = False) -> list[Path]:
 def files_of(root: Path) -> list[Path]:
     """All that reading the folder could open."""
     found = [path for split in _NAMES for path in candidates(root, split)]
-    arrays = ("inputs.npy", "solutions.npy", "all__*.npy")
+    arrays = ("inputs.npy", "solutions.npy", "*__*.npy", "identifiers.json")
     return found + [p for folder in (root, *found) for name in arrays for p in folder.glob(name)]

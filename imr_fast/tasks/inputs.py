@@ -42,7 +42,10 @@ def load_inputs(source: str, split: str, limit: int | None, tokens: int | None) 
     if sources.as_name(source) or not (files := _files(sources.place_of(source), split)):
         return sources.load_data(source, split, limit)
     if tokens and files[0].name == _INPUT_FILES[0]:
-        with contextlib.suppress(InputError):  # with its labels, it may prove to be in other tokens
-            if (data := sources.load_data(source, split, limit)).classes == tokens:
+        # With its labels it may prove to be in other tokens, or to have identifiers or more sets.
+        with contextlib.suppress(InputError):
+            data = sources.load_data(source, split, limit)
+            known = data.parts[0].puzzles
+            if data.classes == tokens or (known and (known.count > 1 or known.sets is not None)):
                 return data
     return DataSet(source, None, None, [_part(path).first(limit) for path in files])

@@ -23,7 +23,8 @@ def signatures(task: Task, part: Part) -> np.ndarray | None:
     if part.labels is None or not isinstance(part.inputs[:1], np.ndarray):
         return None
     of_rows = task.signatures if isinstance(task, RuledTask) else plain_signatures
-    return np.concatenate([of_rows(rows) for _, rows in chunks(part.inputs)]).view(np.int64)
+    found = np.concatenate([of_rows(rows) for _, rows in chunks(part.inputs)]).view(np.int64)
+    return found + part.puzzles.identifiers if part.is_identified and part.puzzles else found
 
 
 def distinct(task: Task, part: Part) -> Part:

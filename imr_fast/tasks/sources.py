@@ -17,10 +17,12 @@ from imr_fast.files import download, path_of
 from imr_fast.tasks import folders
 from imr_fast.tasks.mazes import folders as images
 from imr_fast.tasks.mazes import generator as mazes
+from imr_fast.tasks.prefix_sums import prefix_sums_set
 from imr_fast.tasks.sudoku import files as sudoku_files
 from imr_fast.tasks.sudoku.generator import sudoku_set
 from imr_fast.tasks.sudoku.shifted import in_our_tokens
 from imr_fast.tasks.tokens import folders as tokens
+from imr_fast.tasks.tokens.writing import write_tokens
 
 T = TypeVar("T")
 DEFAULT_COUNT = 1000
@@ -29,6 +31,7 @@ _GENERATORS: dict[str, Callable[..., DataSet]] = {
     "sudoku": sudoku_set,
     "maze-unique": mazes.maze_unique_set,
     "dt-mazes": mazes.dt_maze_set,
+    "prefix-sums": prefix_sums_set,
 }
 NAMES = ("ood-mazes", *_GENERATORS, "sudoku-extreme")
 
@@ -53,8 +56,8 @@ def _generate(name: str, options: str, split: str, limit: int | None) -> DataSet
     count = values.pop("count", limit or DEFAULT_COUNT)
     count = min(count, limit or count)
     check_count("the number of puzzles to generate (--limit, or count=)", count, 1, MAX_COUNT)
-    size = values.get("size", inspect.signature(generator).parameters["size"].default)
-    if count * size**2 > MAX_CELLS:
+    size = values.get(known[1], inspect.signature(generator).parameters[known[1]].default)
+    if count * size ** (1 if known[1] == "bits" else 2) > MAX_CELLS:
         raise InputError(f"{count:,} puzzles of size {size} have more than {MAX_CELLS:,} cells")
     return generator(split, count, **values)
 
@@ -63,6 +66,10 @@ def _named(name: str, options: str, split: str, limit: int | None) -> DataSet:
     if name == "ood-mazes":
         sizes = map(_whole_number, options.split(",")) if options else mazes.OOD_SIZES
         return mazes.ood_mazes(list(dict.fromkeys(sizes)), limit)
+    if name == "prefix-sums" and options and "=" not in options:
+        lengths = dict.fromkeys(map(_whole_number, options.split(",")))
+        sets = [_generate(name, f"bits={bits}", split, limit) for bits in lengths]
+        return sets[0].with_parts(*(data.parts[0] for data in sets))
     if name == "sudoku-extreme":
         path = download(f"{sudoku_files.SUDOKU_EXTREME}/{split}.csv")
         return _sudoku_files([path], split, limit)
@@ -153,7 +160,7 @@ def _read(paths: list[Path], split: str, limit: int | None, as_stored: bool) -> 
             raise InputError(f"{path}: is one of several .npz files; join them, or name one")
         return _npz_file(path, limit)
     if (path / "dataset.json").exists() or (path / "all__inputs.npy").exists():
-        data = tokens.read_tokens(path, limit, whole_groups=split == "train")
+        data = tokens.read_tokens(path, limit, split == "train", as_stored)
         return data if as_stored else in_our_tokens(data)
     if (path / "inputs.npy").exists() or (path / "solutions.npy").exists():
         return DataSet("", None, 2, [images.read_images(each, limit) for each in paths])
@@ -191,7 +198,9 @@ def export(source: str, out: Path, limit: int | None = None) -> dict[str, int]:
     splits = {split: load_data(source, split, limit) for split in splits_of(source) or ("test",)}
     if any(data.classes is None for data in splits.values()):
         raise InputError(f"{source}: upstream has no layout for the arrays of a .npz")
+    if any(len(data.parts[0].inputs.shape) == 3 for data in splits.values()):
+        raise InputError(f"{source}: only grids and images can be exported")
     for split, data in splits.items():
         is_images = len(data.parts[0].inputs.shape) == 4
-        (images.write_images if is_images else tokens.write_tokens)(data, out, split)
+        (images.write_images if is_images else write_tokens)(data, out, split)
     return {split: len(data) for split, data in splits.items()}

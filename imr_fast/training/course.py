@@ -12,8 +12,10 @@ from imr_fast.checkpoints import own
 from imr_fast.core.task import overrides
 from imr_fast.data.dataset import DataSet
 from imr_fast.errors import InputError
+from imr_fast.evaluation.checking import unused_identifiers
 from imr_fast.evaluation.run import Subject
 from imr_fast.kernels.plan import backend_of
+from imr_fast.models.base import title_of
 from imr_fast.tasks.builtin import RuledTask
 from imr_fast.tasks.sources import check_unambiguous
 from imr_fast.training import folder as folders
@@ -83,6 +85,7 @@ class Course:
         self.settings, self._notes = as_the_model_has(
             settings, self.setup.model, is_supplied=supplied.model is not None
         )
+        self._notes += unused_identifiers(self.setup.model, self.setup.train.data)
         if like is None:
             self.test, notes = checked_test_data(self.settings, supplied, self.setup)
             self._notes += notes
@@ -103,7 +106,7 @@ class Course:
         data, dtype = setup.train.data, dtype_of(settings, setup.model, self._device)
         noun = "puzzles" if isinstance(setup.task, RuledTask) else "examples"
         return (
-            f"{len(data.parts[0].bounds) - 1:,} {noun} of {data.name}, "
+            f"{title_of(setup.model)}; {len(data.parts[0].bounds) - 1:,} {noun} of {data.name}, "
             f"{len(setup.validation):,} for validation; {setup.assumption}; "
             f"{backend_of(settings.backend)} backend, {dtype or 'its own precision'}, "
             f"noise {settings.noise}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from imr_fast.checkpoints import own
-from imr_fast.checkpoints.loading import locate
+from imr_fast.checkpoints.finding import locate
 from imr_fast.errors import InputError
 from imr_fast.files import PARTIAL, begins_with, path_of, refuse_to_replace, write_text
 from imr_fast.reports import ownership

@@ -146,7 +146,7 @@ def _untouched(
     if like.settings.init is None:
         return None
     fresh = plan_run(written, {**called, "resume": False}, None).supplied.model
-    model = load(like.settings.init, device=device, model=fresh)
+    model = load(like.settings.init, device=device, config=like.settings.init_config, model=fresh)
     compute_in(model, dtype_of(like.settings, model, device))
     return model
 

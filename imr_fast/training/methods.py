@@ -73,7 +73,7 @@ class Update:
         state, fresh = trees.select((state, fresh), rows)
         trajectory = Trajectory(
             self.setup.model,
-            x,
+            self.updater.table.looked_up(x, rows) if self.updater.table else x,
             state=state,
             fresh=fresh,
             seeds=self.slots.numbers.of_slots()[0, rows],

@@ -26,6 +26,35 @@ _FROM_SCRATCH: dict[str, Recipe] = {
     "sudoku-eqr-upstream": _UPSTREAM,
 }
 
+_TRM: Recipe = _UPSTREAM | {"model": "trm", "noise": 0.0}
+_HRM: Recipe = _TRM | {
+    "model": "hrm",
+    "mixing": "attention",
+    "layers": 4,
+    "prefix": 1,
+    "low_updates": 2,
+    "depth": 2,
+    "batch": 384,
+    "lr": 7e-5,
+    "prefix_lr": 7e-5,
+    "ema": None,
+    "steps": 52_000,
+}
+_ARC: Recipe = _TRM | {
+    "data": "data/arc1concept-aug-1000",  # where TRM's builder writes it
+    "train_examples": None,
+    "validation_examples": 32,
+    "mixing": "attention",
+    "low_updates": 4,
+    "weight_decay": 0.1,
+    "prefix_lr": 1e-2,
+    "steps": 518_000,
+    "validate_every": 10_000,
+    "checkpoint_every": 5000,
+    "test_depth": 48,
+    "stability_window": 12,
+}
+
 _FINETUNE: Recipe = {
     "method": "finetune",
     "depth": 384,
@@ -65,6 +94,15 @@ _DT_ALGORITHM_1: Recipe = _DT | {
     "warmup": 500,
     "steps": 40_000,
     "decay_steps": 40_000,
+}
+
+_BITS: Recipe = {
+    "data": "prefix-sums",
+    "test_data": "prefix-sums:32,64,512",
+    "train_examples": 8000,
+    "validation_examples": 500,
+    "test_examples": 200,
+    "test_depth": 500,
 }
 
 _QUICKSTART: Recipe = {
@@ -115,6 +153,9 @@ PRESETS: dict[str, Recipe] = {
     },
     **_FROM_SCRATCH,
     **{f"{name}-no-prefix": recipe | {"prefix": 0} for name, recipe in _FROM_SCRATCH.items()},
+    "sudoku-trm": _TRM,
+    "sudoku-hrm": _HRM,
+    "arc-trm": _ARC,
     "maze-finetune": _MAZE | _FINETUNE,
     "sudoku-finetune": _FINETUNE,
     "dt-finetune": _DT | _FINETUNE | {"steps": 1600},
@@ -132,6 +173,24 @@ PRESETS: dict[str, Recipe] = {
         "warmup_stages": 10,
         "validate_every": 800,
     },
+    "prefix-sums": _DT
+    | _BASELINE
+    | _BITS
+    | {
+        "method": "progressive",
+        "progressive_weight": 1.0,
+        "width": 32,
+        "depth": 30,
+        "validation_depth": 30,
+        "lean": False,
+        "lr": 1e-3,
+        "clip": 1.0,
+        "warmup": 200,
+        "steps": 6000,
+        "decay_steps": 6000,
+        "validate_every": 500,
+    },
+    "prefix-sums-finetune": _DT | _FINETUNE | _BITS,
     "dt-imr": _DT_ALGORITHM_1,
     "dt-maze-small": _DT_ALGORITHM_1
     | {

@@ -1,6 +1,7 @@
 """Every setting of a training run. presets.py holds the recipes."""
 
 import dataclasses
+import json
 import types
 import typing
 from dataclasses import dataclass
@@ -54,17 +55,25 @@ class Settings:
     test_examples: int | None = None
     """At most this many test puzzles of each size."""
     task: str = "auto"
-    """sudoku, maze, maze-image, pixels, classes, or package.module:MyTask. auto is the one whose
-    rules the data obeys."""
+    """sudoku, maze, maze-image, pixels, prefix-sums, classes, or package.module:MyTask. auto is
+    the one whose rules the data obeys."""
     augment: bool = True
     """Apply the task's augmentation: for Sudoku, a random symmetry."""
 
     model: str = "eqr"
-    """eqr, dt, or package.module:factory. The sizes below are EqR's, and width is also DT's."""
+    """eqr, trm, hrm, dt, or package.module:factory. DT takes width, recall and group_norm, and the
+    others the remaining sizes below. trm and hrm get an embedding for each puzzle."""
     init: str | None = None
     """A checkpoint to start from. Its architecture replaces the sizes below."""
+    init_config: str | None = None
+    """Overrides for that checkpoint's settings, such as L_cycles=4,group_norm=true."""
     width: int = 512
+    recall: bool = True
+    """Every update sees the input again."""
+    group_norm: bool = False
     layers: int = 2
+    high_layers: int | None = None
+    """Of HRM's network for the high state; by default as many as for the low one."""
     mixing: Literal["mixer", "attention"] = "mixer"
     heads: int = 8
     rope_base: float = 10_000.0
@@ -122,7 +131,7 @@ class Settings:
     muon_decay: float = 0.1
     """Their weight decay."""
     prefix_lr: float = 1e-4
-    """For signSGD on the prefix."""
+    """For signSGD on the prefix, or on the puzzles' embeddings."""
     block_lr_scale: float = 1.0
     """Multiplies the learning rate of the recurrent block, for Deep Thinking or an ImR."""
     warmup: int = 2000
@@ -206,6 +215,8 @@ def conform(name: str, value: Any) -> Any:
         return value
     if str in kinds and hasattr(value, "__fspath__"):
         return value.__fspath__()
+    if name == "init_config" and isinstance(value, dict):
+        return json.dumps(value)
     if isinstance(value, torch.device):
         return str(value)
     if not isinstance(value, bool):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -28,6 +29,7 @@ from imr_fast.evaluation.fitting import Fit, evaluating, fit
 from imr_fast.evaluation.precision import compute_in
 from imr_fast.models import FAMILIES
 from imr_fast.models.base import Model
+from imr_fast.models.family import Inputs
 from imr_fast.tasks.overlap import seen_after
 from imr_fast.tasks.sources import first_that_fits
 from imr_fast.training.memory import check_room
@@ -63,15 +65,29 @@ def dtype_of(settings: Settings, model: Trainable, device: torch.device) -> torc
     return torch.bfloat16 if native_bfloat16 else torch.float32
 
 
-def _tokens(*splits: DataSet) -> int:
-    if splits[0].classes is not None:
-        return splits[0].classes
+def _values(splits: tuple[DataSet, ...], pick: Callable[[Any, Tensor], Any]) -> int:
+    """How many different values the data may hold, among those that `pick` takes."""
     largest = 0
     for part in (part for data in splits for part in data.parts):
         for first in range(0, len(part), SAMPLE):
-            values = trees.tensors(part.read(slice(first, first + SAMPLE)))
+            values = trees.tensors(pick(*part.read(slice(first, first + SAMPLE))))
             largest = max(largest, *(int(each.long().max()) for each in values))
     return largest + 1
+
+
+def _inputs(*splits: DataSet) -> Inputs:
+    """A second input with one number for each example is the puzzle's identifier."""
+    x = trees.tensors(splits[0].parts[0].read([0])[0])
+    stated = [part.puzzles.count for data in splits for part in data.parts if part.puzzles]
+    is_pair = len(x) == 2 and x[1].dim() == 1
+
+    @cache
+    def tokens() -> int:
+        with torch.device("cpu"):
+            return splits[0].classes or _values(splits, lambda x, y: (trees.tensors(x)[0], y))
+
+    puzzles = _values(splits, lambda x, _: trees.tensors(x)[-1]) if is_pair else 1
+    return Inputs(tuple(x[0].shape[1:]), tokens, max([puzzles, *stated]))
 
 
 def _model(
@@ -86,20 +102,15 @@ def _model(
             if supplied.model is None:
                 return own.restore(*stored, ema=False)
             return own.restore_into(supplied.model, stored[0], ema=False)
-    if supplied.model is not None:
-        return load(settings.init, model=supplied.model) if settings.init else supplied.model
-    if names.is_code(settings.model):
+    if settings.init_config and not settings.init:
+        raise InputError("init_config changes the model of --init, and there is none")
+    if supplied.model is None and names.is_code(settings.model):
         raise not_imported("model", settings.model)
     if settings.init is not None:
-        return load(settings.init)
-    shape = trees.tensors(splits[0].parts[0].read([0]))[0].shape[1:]
-
-    @cache
-    def tokens() -> int:
-        with torch.device("cpu"):
-            return _tokens(*splits)
-
-    sizes = dataclasses.asdict(settings), tuple(shape), tokens
+        return load(settings.init, config=settings.init_config, model=supplied.model)
+    if supplied.model is not None:
+        return supplied.model
+    sizes = dataclasses.asdict(settings), _inputs(*splits)
     with torch.device("meta"):
         weights = sum(w.numel() for w in FAMILIES[settings.model].build(*sizes).parameters())
     check_room(f"a model with {weights:,} weights", BYTES_A_WEIGHT * weights, device, "--width")
@@ -194,11 +205,12 @@ def _set_up(
     source: str,
 ) -> Setup:
     train, candidates = splits(settings, supplied.data, source)
+    model = _model(settings, supplied, stored, device, train, candidates).to(device)
+    train, candidates = train.for_model(model), candidates.for_model(model)
     digest = train.digest()
     distributed.check_same("training data", digest)
     if stored is not None and stored[1]["run"]["data_sha256"] != digest:
         raise InputError(f"{settings.data}: is not the data that this run was trained on")
-    model = _model(settings, supplied, stored, device, train, candidates).to(device)
     precision = compute_in(model, dtype_of(settings, model, device))
     task, assumption = _task(settings, supplied, stored, train, model)
     # The caller's own examples are taken as they are.

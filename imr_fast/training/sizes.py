@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from imr_fast.core.reasoner import Trainable, roles_of
-from imr_fast.models import FAMILIES
+from imr_fast.models import FAMILIES, kind_of
 from imr_fast.training.muon import matrices_of
 from imr_fast.training.presets import PRESETS
 from imr_fast.training.settings import SIZES, Settings
@@ -15,11 +15,10 @@ def as_the_model_has(
 ) -> tuple[Settings, list[str]]:
     """The settings with the model's real sizes, and a sentence for those that have no effect."""
     usual = dataclasses.asdict(Settings()) | PRESETS.get(settings.preset, {})
-    real: dict[str, Any] = {}
-    for name, family in FAMILIES.items():
-        if isinstance(model, family.model):
-            real = family.sizes(model) | ({} if is_supplied else {"model": name})
     is_built = not (is_supplied or settings.init)
+    real: dict[str, Any] = {}
+    if kind := settings.model if is_built else kind_of(model):
+        real = FAMILIES[kind].sizes(model) | ({} if is_supplied else {"model": kind})
     sizes = {name: getattr(settings, name) for name in SIZES}
     idle = [
         name

@@ -22,6 +22,19 @@ def _only_part(data: DataSet) -> Part:
     return data.parts[0]
 
 
+def _without_some_examples(part: Part, most: int) -> tuple[Part, Part]:
+    """A puzzle that is held out whole would have no embedding. So each keeps its first example,
+    and up to a fifth of all leave, with their augmentations."""
+    assert part.puzzles is not None
+    groups = np.arange(len(part.bounds) - 1).repeat(np.diff(part.bounds))
+    keys = groups * (part.puzzles.places.max() + 1) + part.puzzles.places
+    firsts = np.unique(keys, return_index=True)[1]
+    later = np.random.default_rng(0).permutation(firsts[part.puzzles.places[firsts] > 0])
+    held = later[: min(most, max(1, len(firsts) // 5))]
+    kept = np.flatnonzero(~np.isin(keys, keys[held]))
+    return part.select(kept, kept.searchsorted(part.bounds)), part.select(held)
+
+
 def training_splits(
     settings: Settings, in_memory: Mapping[str, DataSet], source: str | None = None
 ) -> tuple[DataSet, DataSet]:
@@ -45,6 +58,11 @@ def training_splits(
         # More than needed from a pool, since the training puzzles may be among them.
         extra = 0 if split == "validation" else len(part.bounds) - 1
         return train, load_data(elsewhere, split, held + extra)
+
+    some = part.select_groups(np.arange(len(part.bounds) - 1)[:wanted]) if part.puzzles else part
+    if some.puzzles and some.puzzles.count > 1 and some.puzzles.places.any():
+        kept, others = _without_some_examples(some, held)
+        return train.with_parts(kept), train.with_parts(others)
 
     # Hold out a fifth of the puzzles, or more if training does not ask for them.
     count = len(part.bounds) - 1

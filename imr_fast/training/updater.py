@@ -13,6 +13,7 @@ from imr_fast.core.state import wide
 from imr_fast.errors import InputError
 from imr_fast.training import muon
 from imr_fast.training.settings import Settings
+from imr_fast.training.table import Table, table_of
 
 EPSILON = 1e-8  # of Adam and AdamW
 
@@ -25,7 +26,7 @@ class Updater:
     """As with torch's optimizers, a weight that an update's loss does not reach is left alone.
 
     `flat` holds all that the processes add up: the gradient, how often each weight was reached,
-    and the loss. signSGD's weights come last.
+    the loss, and what a `table` of puzzles needs. signSGD's weights come last.
     """
 
     def __init__(self, model: Trainable, settings: Settings) -> None:
@@ -36,6 +37,8 @@ class Updater:
         if settings.method == "finetune" and "head" in roles:
             self._others = [w for w in weights.values() if w not in roles["head"]]
             weights = {name: w for name, w in weights.items() if w in roles["head"]}
+        table = next((w for w in weights.values() if w is table_of(model)), None)
+        weights = {name: w for name, w in weights.items() if w is not table}
         main = {name: w for name, w in weights.items() if w not in roles.get("sign", set())}
         if not main:
             raise InputError("the model has no parameter that this method trains")
@@ -56,8 +59,17 @@ class Updater:
         self._sizes = [_real(weight).numel() for weight in self.weights.values()]
         values, count = self._values(), len(weights)
         self._main, self._device = sum(self._sizes[: len(main)]), values.device
-        self.flat = values.new_zeros(len(values) + count + 1)
-        self._gradient, self._reached, self._loss = self.flat.split([len(values), count, 1])
+        sizes = [
+            len(values),
+            count,
+            1,
+            0 if table is None else settings.batch * (1 + len(table[0])),
+        ]
+        self.flat = values.new_zeros(sum(sizes))
+        self._gradient, self._reached, self._loss, rest = self.flat.split(sizes)
+        self.table = (
+            None if table is None else Table(table, settings, rest.view(settings.batch, -1))
+        )
         self._owner = upload(np.arange(count, dtype=np.int32).repeat(self._sizes), self._device)
         self._rates, self._decays = upload(schedule.T.copy(), self._device)
         self._steps = torch.zeros_like(self._rates)  # that each weight has taken
@@ -87,6 +99,8 @@ class Updater:
     def clear(self) -> None:
         self._model.zero_grad()
         self.flat.zero_()
+        if self.table:
+            self.table.forget()
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -98,6 +112,8 @@ class Updater:
             torch._foreach_add_(gradients, terms)
             torch._foreach_add_(reached, 1)
         self._model.zero_grad()
+        if self.table:
+            self.table.collect()
 
     def leave_alone(self, mask: Tensor) -> None:
         self._reached.masked_fill_(mask, 0)
@@ -128,6 +144,8 @@ class Updater:
             self._muon(gradient[:main], direction)
         values.addcmul_(direction, by_value[0], value=-1)
         self._write(values)
+        if self.table:
+            self.table.step(rate_factor, is_sound)
         if settings.ema is not None:
             self._ema.lerp_(values[:main], is_sound.to(values.dtype) * (1 - settings.ema))
 

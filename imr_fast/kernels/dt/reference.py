@@ -40,8 +40,9 @@ class Kernels:
     def noisy(self, h: Tensor, depth: int) -> Tensor:
         if not self.noise.scale:
             return h
-        h = self.noise.add_to(h.permute(0, 2, 3, 1), depth, self.backend, normal=normal)
-        return h.permute(0, 3, 1, 2)
+        return self.noise.add_to(h.movedim(1, -1), depth, self.backend, normal=normal).movedim(
+            -1, 1
+        )
 
     def head(self, state: Tensor) -> Tensor:
         return self.conv(7, self.conv(6, self.conv(5, state)), relu=False)

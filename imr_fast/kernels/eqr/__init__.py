@@ -61,10 +61,12 @@ def advance(
     depth: int,
     steps: int,
     plan: str,
+    high_layers: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`steps` updates after `depth` earlier ones: (high, low, the sum of the high states)."""
+    draws = Noise(noise, seeds=seeds)
     network = Network(
-        weights, injected, rotation, heads, low_updates, damping, eps, Noise(noise, seeds=seeds)
+        weights, injected, rotation, heads, low_updates, damping, eps, draws, high_layers
     )
     with torch.no_grad():
         running = loop(plan, network, (high, low), depth)
@@ -95,7 +97,8 @@ class _OpaqueLoop(InPlaceLoop):
             self.seeds,
         )
         numbers = (net.heads, net.low_updates, net.damping, net.eps, net.noise.scale)
-        high, low, added = advance(*self.state, *tensors, *numbers, self.depth, steps, self._plan)
+        what = self.depth, steps, self._plan, net.high_layers
+        high, low, added = advance(*self.state, *tensors, *numbers, *what)
         self.state = high, low
         if total is not None:
             self.total = total + added

@@ -51,6 +51,7 @@ class CpuLoop(ScoringLoop):
                 net.low_updates,
                 len(part),
                 self.first_stream(self.depth + part.start),
+                net.high_layers,
                 net.damping,
                 net.eps,
                 net.noise.scale,

@@ -1,6 +1,8 @@
 """EqR's steps without gradient, from the chosen variant of each operation."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from imr_fast.kernels.attention import ATTENTION
 from imr_fast.kernels.attention.buffers import Heads
 from imr_fast.kernels.attention.padding import padded_output, padded_qkv, padded_rotation
 from imr_fast.kernels.between import BETWEEN
-from imr_fast.kernels.between.reference import Weights
+from imr_fast.kernels.between.reference import Between, Weights
 from imr_fast.kernels.eqr.loops import ScoringLoop
 from imr_fast.kernels.eqr.reference import Network, Pair
 from imr_fast.kernels.graphs import Replayed
@@ -18,6 +20,9 @@ from imr_fast.kernels.plan import choice
 from imr_fast.kernels.scoring import Tally
 from imr_fast.kernels.swiglu import MIXING, SWIGLU
 from imr_fast.kernels.workspace import Ending, SubLayer, Workspace
+
+# From a layer and the one that runs after it, to its launches.
+Layers = Callable[[int, int], list[SubLayer]]
 
 
 class FusedLoop(ScoringLoop):
@@ -29,7 +34,11 @@ class FusedLoop(ScoringLoop):
         # Each update leaves the next one's input in the workspace.
         work = Workspace(low + (high + network.injected), network.eps)
         layers = [[weight.detach().to(high.dtype) for weight in layer] for layer in network.layers]
-        self._sublayers = (self._attention if network.heads else self._mixer)(plan, work, layers)
+        launches = (self._attention if network.heads else self._mixer)(plan, work, layers)
+        last, self._updates = network.low_updates, list[list[SubLayer]]()
+        for j in range(last + 1):
+            order = [*network.stack(j == last), network.stack(j + 1 == last)[0]]
+            self._updates.append([each for pair in pairwise(order) for each in launches(*pair)])
         # A row of four for each internal update keeps every pointer aligned alike.
         self._streams = torch.full(
             (network.low_updates + 1, 4), self.first_stream(depth), device=high.device
@@ -38,26 +47,30 @@ class FusedLoop(ScoringLoop):
         self._graphs = {average: Replayed(high) for average in (False, True)}
         self._scored: tuple[Tally, Watch | None, Replayed] | None = None
 
-    def _mixer(self, plan: str, work: Workspace, layers: list[list[Tensor]]) -> list[SubLayer]:
-        sublayers = []
-        for mix_in, mix_out, gate_up, down in layers:
-            sublayers.append(choice(plan, MIXING).build(work, mix_in, mix_out, True))
-            sublayers.append(choice(plan, SWIGLU).build(work, gate_up, down, False))
-        return sublayers
+    def _mixer(self, plan: str, work: Workspace, layers: list[list[Tensor]]) -> Layers:
+        built = [
+            [
+                choice(plan, MIXING).build(work, mix_in, mix_out, True),
+                choice(plan, SWIGLU).build(work, gate_up, down, False),
+            ]
+            for mix_in, mix_out, gate_up, down in layers
+        ]
+        return lambda number, _: built[number]
 
-    def _attention(self, plan: str, work: Workspace, layers: list[list[Tensor]]) -> list[SubLayer]:
+    def _attention(self, plan: str, work: Workspace, layers: list[list[Tensor]]) -> Layers:
         count, rotation = self.network.heads, padded_rotation(self.network.rotation)
-        heads, sublayers = Heads(work.x, count), []
+        heads = Heads(work.x, count)
         attend = choice(plan, ATTENTION).build(heads)
-        for (_, output, gate_up, down), (next_qkv, *_) in zip(
-            layers, layers[1:] + layers[:1], strict=True
-        ):
-            next_qkv = padded_qkv(next_qkv, count, rotation is not None)
+
+        @cache
+        def between(number: int, following: int) -> Between:
+            _, output, gate_up, down = layers[number]
+            next_qkv = padded_qkv(layers[following][0], count, rotation is not None)
             weights = Weights(padded_output(output, count), gate_up, down, next_qkv, rotation)
-            between = choice(plan, BETWEEN).build(work, heads, weights)
-            sublayers += [lambda _: attend(), between.run]
-        between.project()  # the last layer's is the first layer's qkv
-        return sublayers
+            return choice(plan, BETWEEN).build(work, heads, weights)
+
+        between(len(layers) - 1, 0).project()  # the first layer's qkv
+        return lambda number, following: [lambda _: attend(), between(number, following).run]
 
     def run(self, steps: int, total: Tensor | None) -> None:
         self._graphs[total is not None].run(partial(self.step, total), steps)
@@ -80,7 +93,7 @@ class FusedLoop(ScoringLoop):
         """One recurrent update. Nothing that it passes to a kernel changes with depth."""
         net, (high, low) = self.network, self.state
         last = net.low_updates
-        for j in range(last + 1):
+        for j, sublayers in enumerate(self._updates):
             ending = Ending(
                 h=high if j == last else low,
                 other=low if j == last else high,
@@ -94,6 +107,6 @@ class FusedLoop(ScoringLoop):
                 injects=float(j + 1 != last),  # for the update that follows
                 sums=float(j == last and total is not None),
             )
-            for sublayer in self._sublayers[:-1]:
+            for sublayer in sublayers[:-1]:
                 sublayer(None)
-            self._sublayers[-1](ending)
+            sublayers[-1](ending)

@@ -25,6 +25,13 @@ class Network:
     damping: float
     eps: float
     noise: Noise
+    high_layers: int = 0  # the last layers, if the high state has a network of its own, as in HRM
+
+    def stack(self, of_high: bool) -> range:
+        """The layers that update one of the two states."""
+        count = len(self.weights) // 4
+        shared = range(count - self.high_layers)
+        return range(len(shared), count) if of_high and self.high_layers else shared
 
     @property
     def layers(self) -> list[list[Tensor]]:
@@ -54,18 +61,16 @@ class Kernels:
         self.network = network
         self.damp = damping.plain(network.damping, network.noise, backend)
 
-    def block(self, h: Tensor) -> Tensor:
-        """The shared network B."""
+    def layer(self, h: Tensor, number: int) -> Tensor:
         net = self.network
-        for weights in net.layers:
-            h = layer(h, weights, net.heads, net.rotation, net.eps)
-        return h
+        return layer(h, net.layers[number], net.heads, net.rotation, net.eps)
 
     def update(self, h: Tensor, other: Tensor, injected: Tensor | None, index: int) -> Tensor:
         """F(h, other + injected) of eq. 16, plus the noise of internal update `index`."""
-        return self.damp(
-            h, self.block(h + (other if injected is None else other + injected)), index
-        )
+        new = h + (other if injected is None else other + injected)
+        for number in self.network.stack(of_high=injected is None):
+            new = self.layer(new, number)
+        return self.damp(h, new, index)
 
     def substep(self, state: Pair, index: int) -> Pair:
         """Internal update `index` of the rollout: J of the low state, then one of the high."""

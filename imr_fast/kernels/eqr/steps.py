@@ -17,7 +17,7 @@ class ChosenKernels(Kernels):
     def __init__(self, plan: str, network: Network) -> None:
         self.network = net = network
         self.damp = choice(plan, DAMPING).build(net.damping, net.noise)
-        self._sublayers: list[Callable[[Tensor], Tensor]] = []
+        self._layers: list[list[Callable[[Tensor], Tensor]]] = []
         dtype = net.injected.dtype
         for mix_in, mix_out, gate_up, down in net.layers:
             if net.heads:
@@ -26,9 +26,8 @@ class ChosenKernels(Kernels):
             else:
                 mixing = choice(plan, MIXING_GRADIENT).build(mix_in, mix_out, True, net.eps, dtype)
             swiglu = choice(plan, SWIGLU_GRADIENT).build(gate_up, down, False, net.eps, dtype)
-            self._sublayers += [mixing, swiglu]
+            self._layers.append([mixing, swiglu])
 
-    def block(self, h: Tensor) -> Tensor:
-        for sublayer in self._sublayers:
-            h = sublayer(h)
-        return h
+    def layer(self, h: Tensor, number: int) -> Tensor:
+        mixing, swiglu = self._layers[number]
+        return swiglu(mixing(h))

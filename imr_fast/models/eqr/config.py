@@ -1,14 +1,13 @@
 """The sizes of an EqR model."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Literal
 
 from imr_fast.errors import InputError, check_count, check_number
-from imr_fast.models.base import MAX_WIDTH
+from imr_fast.models.base import MAX_WIDTH, check_flags, described
 
-_FIELDS_OF_RELEASE_1 = 17
+MAX_PUZZLES = 2**24  # training passes their numbers between processes as float32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,16 +35,28 @@ class EqRConfig:
     low_start_sd: float = 1.0
     rope_2d: bool = False  # half of each head turns with the row, and half with the column
     grid_width: int | None = None  # for that; by default the grid is square
+    puzzles: int = 1  # with more, each has a prefix of its own, which its identifier picks
+    prefix_size: int | None = None  # its values, by default `width`; zeros fill the rest
+    position_table: Literal["learned", "fixed"] | None = None  # added to the input
+    halt_margin: bool = False  # the halting logit is the head's first output less its second
 
     def __post_init__(self) -> None:
         for name in ("tokens", "width", "heads", "inner_multiple"):
             check_count(name, getattr(self, name), 1, MAX_WIDTH)
-        for name in ("cells", "channel_inner", "position_inner", "grid_width"):
+        for name in ("cells", "channel_inner", "position_inner", "grid_width", "prefix_size"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), 1, 4 * MAX_WIDTH)
         check_count("layers", self.layers, 1, 1024)
         check_count("low_updates", self.low_updates, 1, 1024)
         check_count("prefix", self.prefix, 0, 1024)
+        check_count("puzzles", self.puzzles, 1, MAX_PUZZLES if self.prefix else 1)
+        check_flags(self)
+        if (self.prefix_size or 0) > self.prefix * self.width:
+            raise InputError(f"{self.prefix_size} values do not fit a prefix of {self.prefix}")
+        if self.position_table not in (None, "learned", "fixed"):
+            raise InputError(f"position_table cannot be {self.position_table!r}")
+        if self.position_table and self.cells is None:
+            raise InputError("a table of positions needs a fixed number of cells")
         check_number("damping", self.damping, 0, 1)
         for name in ("noise", "high_start_sd", "low_start_sd"):
             check_number(name, getattr(self, name))
@@ -65,13 +76,7 @@ class EqRConfig:
             raise InputError("2-D RoPE needs a head size that 4 divides, and no prefix")
 
     def __repr__(self) -> str:
-        """It is part of a model's hash, so a newer field shows only where it is in use."""
-        fields = dataclasses.fields(self)
-        newer = [f for f in fields[_FIELDS_OF_RELEASE_1:] if getattr(self, f.name) != f.default]
-        shown = (
-            f"{f.name}={getattr(self, f.name)!r}" for f in (*fields[:_FIELDS_OF_RELEASE_1], *newer)
-        )
-        return f"EqRConfig({', '.join(shown)})"
+        return described(self, always=17)
 
     @property
     def attention_heads(self) -> int:

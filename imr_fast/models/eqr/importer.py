@@ -1,20 +1,23 @@
 """Checkpoints of the EqR code, and of TRM, which has the same network."""
 
-import contextlib
+import re
 import warnings
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from torch import Tensor
 
-from imr_fast.errors import InputError
+from imr_fast.errors import InputError, check_count
+from imr_fast.models.eqr import arch as arches
+from imr_fast.models.eqr.arch import Arch
 from imr_fast.models.eqr.model import EqR
-from imr_fast.models.family import Beside
-from imr_fast.models.inert import unwrap
+from imr_fast.models.family import Upstream
+from imr_fast.models.overrides import read_yaml
 from imr_fast.models.weights import assemble, shape_of, tensors_in
+
+Tensors = dict[str, Tensor]
 
 _WRAPPERS = ("_orig_mod.", "module.", "model.", "inner.")
 _NAMES = {
@@ -25,14 +28,9 @@ _NAMES = {
     "halt_bias": "q_head.bias",
     "start": "H_init and L_init",
 }
+_TABLES = {"learned": "embed_pos.embedding_weight", "fixed": "absolute_pos_embedding"}
 _SETTINGS = "all_config.yaml"
-# What EqR has beyond TRM, with upstream's name and default.
-_OWN = {
-    "damping": ("lambda_", 0.95),
-    "noise": ("noise_scale", 0.01),
-    "high_start_sd": ("H_init_std", 1.0),
-    "low_start_sd": ("L_init_std", 1.0),
-}
+_BEYOND_TRM = ("lambda_", "noise_scale", "H_init_std", "L_init_std")
 _SWIGLU = {"gate_up": "mlp.gate_up_proj", "down": "mlp.down_proj"}
 _LAYER_NAMES = {
     "mixer": {"mix_in": "mlp_t.gate_up_proj", "mix_out": "mlp_t.down_proj", **_SWIGLU},
@@ -40,133 +38,172 @@ _LAYER_NAMES = {
 }
 
 
-def _upstream_name(mixing: str, name: str) -> str:
+def _upstream_name(sizes: Mapping[str, Any], name: str) -> str:
+    if name == "positions":
+        return _TABLES[sizes["position_table"]]
     if name in _NAMES:
         return _NAMES[name]
     _, index, matrix = name.split(".")
-    return f"L_level.layers.{index}.{_LAYER_NAMES[mixing][matrix]}.weight"
+    is_high = int(index) >= sizes["layers"]
+    level, number = ("H", int(index) - sizes["layers"]) if is_high else ("L", index)
+    return f"{level}_level.layers.{number}.{_LAYER_NAMES[sizes['mixing']][matrix]}.weight"
 
 
-def _arch(config: Any, where: str) -> dict[str, Any]:
-    config = unwrap(config)
-    arch = unwrap(config.get("arch")) if isinstance(config, dict) else None
-    if not isinstance(arch, dict):
-        raise InputError(f"{where} has no 'arch' section, which gives the head count and J")
-    arch = {key: unwrap(value) for key, value in arch.items()}
-    for key in ("num_heads", "L_cycles", "L_layers"):
-        if key not in arch:
-            raise InputError(f"{where} does not give arch.{key}")
-    return arch
-
-
-def _build(tensors: dict[str, Tensor], arch: dict[str, Any], **sizes: Any) -> EqR:
-    tokens, width = shape_of(tensors, _NAMES["embedding"], 2)
-    prefix = 0
-    if _NAMES["prefix"] in tensors:
-        if (rows := shape_of(tensors, _NAMES["prefix"], 2)[0]) != 1:
-            raise InputError(
-                f"it has {rows} puzzle embeddings; only one shared prefix is supported"
-            )
-        prefix = arch.get("puzzle_emb_len") or 1  # upstream reads 0 as "what the vector fills"
-    elif arch.get("puzzle_emb_len") and arch.get("puzzle_emb_ndim"):
-        raise InputError(f"weight {_NAMES['prefix']} is missing")
-    encoding = arch.get("pos_encodings", "rope")
-    if encoding not in ("rope", "rope2d", "none", None):
-        raise InputError(f"position encoding {encoding!r} is not supported")
-
-    mixing = "mixer" if arch.get("mlp_t") else "attention"
-    rename = partial(_upstream_name, mixing)
-    cells = None
-    if mixing == "mixer":
-        positions, sizes["position_inner"] = shape_of(tensors, rename("layers.0.mix_out"), 2)
-        cells = positions - prefix if isinstance(prefix, int) else None
-    sizes |= {
-        "tokens": tokens,
-        "cells": cells,
-        "width": width,
-        "layers": arch["L_layers"],
-        "mixing": mixing,
-        "heads": arch["num_heads"],
-        "prefix": prefix,
-        "low_updates": arch["L_cycles"],
-        "channel_inner": shape_of(tensors, rename("layers.0.down"), 2)[1],
-        "rope_base": arch.get("rope_theta", 10_000.0) if encoding in ("rope", "rope2d") else None,
-        "eps": arch.get("rms_norm_eps", 1e-5),
-    }
-    if is_2d := encoding == "rope2d" and mixing == "attention":
-        sizes |= {
-            "rope_2d": True,
-            "grid_width": arch.get("board_height") and arch.get("board_width"),
-        }
-    model = assemble(lambda: EqR(**sizes), tensors, rename)
-    for name, weight in model.named_parameters() if is_2d else ():
-        if name.endswith("mix_in"):
-            # Upstream pairs within each half of a head, and our kernels across the two halves.
-            quarters = weight.detach()[: 2 * width].view(2 * model.config.heads, 2, 2, -1)
-            quarters.copy_(quarters.transpose(1, 2).clone())
-    return model
-
-
-def _weights(section: Any, label: str) -> dict[str, Tensor]:
+def _weights(section: Any, label: str) -> Tensors:
     """Without the rows that a trainer keeps of its last batch."""
     cached = ("puzzle_emb.local_weights", "puzzle_emb.local_ids")
     return {k: v for k, v in tensors_in(section, label, _WRAPPERS).items() if k not in cached}
 
 
-def _yaml_arch(path: Path) -> dict[str, Any]:
-    try:
-        return _arch(yaml.safe_load(path.read_bytes()), str(path))
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"the checkpoint needs a readable {path} ({error})") from error
+def tensors_of(file: Upstream) -> Tensors | None:
+    """From EqR's trainer or a bare state dict. None if the file is neither."""
+    content = file.content
+    if "model" not in content:
+        is_bare = any(str(key).endswith((_NAMES["embedding"], "H_init")) for key in content)
+        return _weights(content, "the file") if is_bare else None
+    tensors = _weights(content["model"], "'model'")
+    if file.ema and (averaged := content.get("ema")):
+        shadow = averaged.get("shadow", averaged) if isinstance(averaged, dict) else averaged
+        shadow = _weights(shadow, "'ema'")
+        buffers = {_NAMES["prefix"], _TABLES["fixed"], "H_init", "L_init"}
+        if missing := sorted(tensors.keys() - shadow.keys() - buffers):
+            raise InputError(f"weight {missing[0]} is missing from 'ema'")
+        tensors |= shadow
+    return tensors
 
 
-def _missing_arch(tensors: dict[str, Tensor], beside: Beside) -> dict[str, Any]:
-    """For a file with no config: the one beside it, or else that of upstream's recipes."""
-    path = None
-    with contextlib.suppress(InputError):  # the Hub has no such file
-        path = beside(_SETTINGS)
-    if path is not None and path.exists():
-        return _yaml_arch(path)
+def layers_in(tensors: Tensors, level: str) -> int:
+    return len({key.split(".")[2] for key in tensors if key.startswith(f"{level}_level.layers.")})
+
+
+def _unstated_arch(tensors: Tensors, given: Arch) -> Arch:
+    """For a file with no config. Only EqR's recipes are few enough to be assumed."""
     is_mixer = any(".mlp_t." in key for key in tensors)
-    layers = {key.split(".")[2] for key in tensors if key.startswith("L_level.layers.")}
-    arch = {"num_heads": 8, "L_cycles": 6 if is_mixer else 4}
-    arch |= {"puzzle_emb_len": 16} if _NAMES["prefix"] in tensors else {}
+    shown: Arch = {"mlp_t": is_mixer, "L_layers": layers_in(tensors, "L")}
+    assumed = {"num_heads": 8, "L_cycles": 6 if is_mixer else 4}
+    if not (assumed := {key: value for key, value in assumed.items() if key not in given}):
+        return shown
+    if "L_init" in tensors:
+        raise InputError(
+            f"the checkpoint needs its run's {_SETTINGS} beside it, or a config that gives "
+            f"{' and '.join(assumed)}"
+        )
+    assumed |= {"puzzle_emb_len": 16} if _NAMES["prefix"] in tensors else {}
     warnings.warn(
         f"the checkpoint has no config, so its settings are taken to be those of EqR's recipes: "
-        f"{', '.join(f'{k} {v}' for k, v in arch.items())}, lambda_ 0.95. If they were others, "
+        f"{', '.join(f'{k} {v}' for k, v in assumed.items())}, lambda_ 0.95. If they were others, "
         f"put the run's {_SETTINGS} beside it",
         stacklevel=2,
     )
-    return arch | {"mlp_t": is_mixer, "L_layers": len(layers)}
+    return shown | assumed
 
 
-def _import_eqr(content: dict[str, Any], ema: bool, beside: Beside) -> EqR:
-    tensors = _weights(content["model"], "'model'")
-    if ema and (averaged := content.get("ema")):
-        shadow = averaged.get("shadow", averaged) if isinstance(averaged, dict) else averaged
-        shadow = _weights(shadow, "'ema'")
-        if missing := sorted(tensors.keys() - shadow.keys() - {_NAMES["prefix"]}):
-            raise InputError(f"weight {missing[0]} is missing from 'ema'")
-        tensors |= shadow
-    shape_of(tensors, _NAMES["embedding"], 2)
-    config = content.get("config")
-    arch = _missing_arch(tensors, beside) if config is None else _arch(config, "its 'config'")
-    return _build(tensors, arch, **{ours: arch.get(*theirs) for ours, theirs in _OWN.items()})
+def _overrides(file: Upstream) -> Mapping[str, Any]:
+    """A run's whole config is none: it takes the place of the checkpoint's own."""
+    return {} if "arch" in file.overrides else file.overrides
 
 
-def _import_trm(content: dict[str, Any], settings: Path) -> EqR:
-    tensors = _weights(content, "the file")
+def arch_of(file: Upstream, tensors: Tensors) -> Arch:
+    given = arches.in_their_names(_overrides(file))
+    if "arch" in file.overrides:
+        stated = arches.section(dict(file.overrides), "config")
+    elif file.content.get("config") is not None:
+        stated = arches.section(file.content["config"], "its 'config'")
+    elif path := file.beside(_SETTINGS):
+        stated = arches.section(read_yaml(path), str(path))
+    else:
+        stated = _unstated_arch(tensors, given)
+    arches.check_supported(stated | given)
+    return stated | given
+
+
+def _prefix(tensors: Tensors, arch: Arch, width: int) -> dict[str, Any]:
+    if _NAMES["prefix"] not in tensors:
+        if arch.get("puzzle_emb_len") and arch.get("puzzle_emb_ndim"):
+            raise InputError(f"weight {_NAMES['prefix']} is missing")
+        return {"prefix": 0}
+    puzzles, size = shape_of(tensors, _NAMES["prefix"], 2)
+    # Upstream reads 0 as "what the vector fills".
+    length = arch.get("puzzle_emb_len", 16) or -(-size // width)
+    return {"prefix": length, "puzzles": puzzles, "prefix_size": None if size == width else size}
+
+
+def _positions(tensors: Tensors, arch: Arch) -> dict[str, Any]:
+    found = next((kind for kind, key in _TABLES.items() if key in tensors), "rope")
+    encoding = arch.get("pos_encodings", found)
+    encoding = "fixed" if encoding == "absolute" else encoding
+    if encoding in ("rope", "rope2d"):
+        sizes = {"rope_base": arch.get("rope_theta", 10_000.0)}
+        if encoding == "rope2d" and not arch.get("mlp_t"):
+            columns = arch.get("board_height") and arch.get("board_width")
+            sizes |= {"rope_2d": True, "grid_width": columns}
+        return sizes
+    if encoding not in ("none", None, *_TABLES):
+        raise InputError(f"position encoding {encoding!r} is not supported")
+    return {"rope_base": None, "position_table": encoding if encoding in _TABLES else None}
+
+
+def _dynamics(tensors: Tensors, arch: Arch) -> dict[str, Any]:
+    """It takes the stored starting vectors out of `tensors`, or puts them in as one."""
+    module = arches.module_of(arch)
+    own = {arches.OURS[key]: arch[key] for key in _BEYOND_TRM if key in arch}
+    if module == "eqr" or not (tensors.keys() & {"H_init", "L_init"} or re.match("[th]rm", module)):
+        tensors.pop("H_init", None), tensors.pop("L_init", None)
+        return own
     if shape_of(tensors, "H_init", 1) != shape_of(tensors, "L_init", 1):
         raise InputError("H_init and L_init differ in size")
     tensors[_NAMES["start"]] = torch.stack([tensors.pop("H_init"), tensors.pop("L_init")])
-    return _build(tensors, _yaml_arch(settings), damping=1.0, noise=0.0, stored_start=True)
+    if own and module:
+        named = ", ".join(key for key in _BEYOND_TRM if key in arch)
+        warnings.warn(f"arch has {named}, which upstream's {module} would not read", stacklevel=2)
+    sizes = {"damping": 1.0, "noise": 0.0, "stored_start": True}
+    return sizes | {"halt_margin": not arch.get("no_ACT_continue", True)} | own
 
 
-def read(content: dict[str, Any], ema: bool, beside: Beside) -> EqR | None:
-    if "model" in content:
-        return _import_eqr(content, ema, beside)
-    if any(str(key).endswith("H_init") for key in content):
-        return _import_trm(content, beside(_SETTINGS))
-    if any(str(key).endswith(_NAMES["embedding"]) for key in content):
-        return _import_eqr({"model": content}, ema, beside)
-    return None
+def build(kind: type[EqR], file: Upstream, tensors: Tensors, arch: Arch, **sizes: Any) -> EqR:
+    tokens, width = shape_of(tensors, _NAMES["embedding"], 2)
+    sizes |= _prefix(tensors, arch, width) | _positions(tensors, arch) | _dynamics(tensors, arch)
+    sizes |= {
+        "tokens": tokens,
+        "cells": None,
+        "width": width,
+        "layers": arch["L_layers"],
+        "mixing": "mixer" if arch.get("mlp_t") else "attention",
+        "heads": arch["num_heads"],
+        "low_updates": arch["L_cycles"],
+        "eps": arch.get("rms_norm_eps", 1e-5),
+    }
+    check_count("L_layers", sizes["layers"], 1)
+    check_count("puzzle_emb_len", sizes["prefix"], 0)
+    rename = partial(_upstream_name, sizes)
+    sizes["channel_inner"] = shape_of(tensors, rename("layers.0.down"), 2)[1]
+    if sizes["mixing"] == "mixer":
+        positions, sizes["position_inner"] = shape_of(tensors, rename("layers.0.mix_out"), 2)
+        sizes["cells"] = positions - sizes["prefix"]
+    elif sizes.get("position_table"):
+        sizes["cells"] = shape_of(tensors, rename("positions"), 2)[0] - sizes["prefix"]
+    # An override of what the weights show is tried, and so refused unless it agrees.
+    given = arches.in_our_names(_overrides(file))
+    given = {key: value for key, value in given.items() if key not in ("prefix", "high_layers")}
+    if "expansion" in given:
+        sizes |= {"channel_inner": None, "position_inner": None}
+    sizes |= given
+    model = assemble(lambda: kind(**sizes), tensors, rename)
+    for name, weight in model.named_parameters() if sizes.get("rope_2d") else ():
+        if name.endswith("mix_in"):
+            # Upstream pairs within each half of a head, and our kernels across the two halves.
+            quarters = weight.detach()[: 2 * width].view(2 * model.config.heads, 2, 2, -1)
+            quarters.copy_(quarters.transpose(1, 2).clone())
+    if "H_cycles" in arch:
+        cycles, steps = arch["H_cycles"], arch.get("halt_max_steps", 16)
+        check_count("H_cycles", cycles, 1)
+        check_count("halt_max_steps", steps, 1)
+        model._upstream_depths = cycles, cycles * steps
+    return model
+
+
+def read(file: Upstream) -> EqR | None:
+    if (tensors := tensors_of(file)) is None:
+        return None
+    shape_of(tensors, _NAMES["embedding"], 2)
+    return build(EqR, file, tensors, arch_of(file, tensors))

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imr_fast.core.devices import can_read
 from imr_fast.core.dynamics import Dynamics
 from imr_fast.core.loop import Loop
 from imr_fast.core.noise import Noise
@@ -23,62 +22,66 @@ from imr_fast.kernels.noise import normal, truncate
 from imr_fast.kernels.plan import backend_of
 from imr_fast.models.base import Model
 from imr_fast.models.eqr.config import PRESETS, EqRConfig
+from imr_fast.models.eqr.inputs import prefix_and_tokens
 from imr_fast.models.eqr.layer import Layer, matrix, random_matrix, rotation_for
 
 
 class EqR(Model):
     """x is (batch, cells) tokens, the state (high, low), and the logits (batch, cells, tokens).
 
-    `preset` is "sudoku" or "maze", the paper's models; keywords override its sizes.
+    `preset` is "sudoku" or "maze", the paper's models; keywords override its sizes. With an
+    embedding for each of several `puzzles`, x is (tokens, puzzle_identifiers).
     """
 
     start: Tensor | None
     traceable = True
+    _presets: Mapping[str, EqRConfig] = PRESETS
+    _high_layers = 0
 
     def __init__(self, preset: str = "sudoku", **sizes: Any) -> None:
         super().__init__()
-        if preset not in PRESETS:
-            raise InputError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r}")
-        known = [field.name for field in dataclasses.fields(EqRConfig)]
+        if preset not in self._presets:
+            raise InputError(f"preset must be one of {', '.join(self._presets)}, not {preset!r}")
+        known = [field.name for field in dataclasses.fields(self._presets[preset])]
         if unknown := sorted(sizes.keys() - known):
             raise InputError(f"EqR has no size {unknown[0]!r}; it has {', '.join(known)}")
-        self.config = config = dataclasses.replace(PRESETS[preset], **sizes)
+        self.config = config = dataclasses.replace(self._presets[preset], **sizes)
+        self._title = "TRM" if config.stored_start and config.damping == 1 else "EqR"
         self.noise = config.noise
-        self._input_tokens = config.tokens
+        self._input_tokens, self._puzzles = config.tokens, config.puzzles
         self._starts_at_random = not config.stored_start
-        self._finetune_preset = "sudoku-finetune" if config.mixing == "mixer" else "maze-finetune"
+        is_sudoku = config.mixing == "mixer" or config.tokens == PRESETS["sudoku"].tokens
+        self._finetune_preset = "sudoku-finetune" if is_sudoku else "maze-finetune"
         self.embedding = matrix(config.tokens, config.width)
-        self.prefix = nn.Parameter(torch.zeros(1, config.width)) if config.prefix else None
+        prefixes = config.puzzles, config.prefix_size or config.width
+        self.prefix = nn.Parameter(torch.zeros(prefixes)) if config.prefix else None
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.head = matrix(config.tokens, config.width)
         self.halt_weight = nn.Parameter(torch.zeros(2, config.width))
-        self.halt_bias = nn.Parameter(torch.full((2,), -5.0))
+        self.halt_bias = nn.Parameter(torch.tensor([-5.0, 0.0 if config.halt_margin else -5.0]))
         start = random_matrix(2, config.width, 1) if config.stored_start else None
         self.register_buffer("start", start)
+        if config.position_table:
+            table = matrix(config.prefix + (config.cells or 0), config.width)
+            is_learned = config.position_table == "learned"
+            self.positions = table if is_learned else nn.Buffer(table.detach())
 
-    def embed(self, x: Tensor) -> Tensor:
+    def embed(self, x: Any) -> Tensor:
         """E_x: (batch, prefix + cells, width)."""
-        config = self.config
-        self.check_tensor("x", x, ("batch", config.cells or "cells"))
-        if x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
-            raise InputError(f"x must hold integer tokens, not {x.dtype}")
-        x = x.long()
-        if can_read(x) and (outside := (x < 0) | (x >= config.tokens)).any():
-            example, cell = outside.nonzero()[0].tolist()
-            raise InputError(
-                f"x[{example}, {cell}] is token {int(x[example, cell])}, "
-                f"but the model knows tokens 0 to {config.tokens - 1}"
-            )
-        rows = F.embedding(x, self.embedding)
-        if self.prefix is not None:
-            prefix = F.pad(self.prefix, (0, 0, 0, config.prefix - 1))
-            rows = torch.cat([prefix.expand(len(x), -1, -1), rows], 1)
+        config, (prefix, tokens) = self.config, prefix_and_tokens(self, x)
+        rows = F.embedding(tokens, self.embedding)
+        if prefix is not None:
+            prefix = F.pad(prefix, (0, config.prefix * config.width - prefix.shape[1]))
+            prefix = prefix.unflatten(1, (config.prefix, config.width))
+            rows = torch.cat([prefix.expand(len(tokens), -1, -1), rows], 1)
+        if config.position_table:
+            rows = (rows + self.positions) * math.sqrt(0.5)
         return (rows * math.sqrt(config.width)).to(self.dtype)
 
-    def bind(self, x: Tensor, noise: Noise, backend: str) -> Dynamics:
+    def bind(self, x: Any, noise: Noise, backend: str) -> Dynamics:
         config, injected = self.config, self.embed(x)
         if noise.scale:
-            noise.seeds(x)  # drawn here, never within a recomputation
+            noise.seeds(injected)  # drawn here, never within a recomputation
         network = Network(
             [weight for layer in self.layers for weight in cast(Layer, layer).weights],
             injected,
@@ -88,6 +91,7 @@ class EqR(Model):
             config.damping,
             config.eps,
             noise,
+            self._high_layers,
         )
         return _Dynamics(self, network, backends.choose("eqr", backend, injected, network.sizes))
 
@@ -140,7 +144,8 @@ class _Dynamics(Dynamics):
         with torch.autocast(mean.device.type, enabled=False):
             logits = F.linear(mean, model.head.to(mean.dtype))[:, model.config.prefix :]
             halt = F.linear(mean[:, 0], model.halt_weight.to(mean), model.halt_bias.to(mean))
-        return logits.contiguous(), halt[:, 0].contiguous()
+        halt = halt[:, 0] - halt[:, 1] if model.config.halt_margin else halt[:, 0]
+        return logits.contiguous(), halt.contiguous()
 
     def watched(self, state: Pair) -> Tensor:
         return state[0][:, self._model.config.prefix :]
