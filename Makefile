@@ -14,7 +14,7 @@ $(READY): pyproject.toml setup.py $(NATIVE)
 	touch $@
 
 demo: $(READY)
-	$(BIN)/python -m imr_fast.train $(ARGS)
+	$(BIN)/python -m imr_fast.train --preset demo $(ARGS)
 	$(BIN)/python -m imr_fast.evaluate dt-maze-small --data ood-mazes:9 --limit 20 --depth 5000
 
 test: $(READY)

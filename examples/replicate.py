@@ -5,6 +5,7 @@
 Each run takes one core. After an interruption, the same command goes on where it stopped.
 """
 
+import importlib.metadata
 import itertools
 import json
 import multiprocessing
@@ -22,7 +23,6 @@ import torch
 import tyro
 
 import imr_fast
-from imr_fast.cli import main as imr_fast_command
 
 Recipe = dict[str, Any]
 
@@ -169,7 +169,9 @@ class Study:
 
 
 def run(*arguments: str) -> None:
-    if imr_fast_command(list(arguments)):
+    """imr-fast, within this process, so that a signal to it saves the run."""
+    (command,) = importlib.metadata.entry_points(group="console_scripts", name="imr-fast")
+    if command.load()(list(arguments)):
         raise ValueError(f"imr-fast {arguments[0]} did not finish")
 
 

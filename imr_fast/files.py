@@ -1,6 +1,7 @@
 """Reading, fetching and writing files. An interruption or a full disk loses nothing."""
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -56,6 +57,9 @@ def claimed(folder: Path) -> Iterator[None]:
         raise InputError(f"{folder}: is in use by another command that is still running") from None
     try:
         yield
+    except OSError as error:
+        made = [] if error.errno == errno.ENOSPC else made  # a full disk is no refusal
+        raise
     finally:
         (folder / LOCK).unlink(missing_ok=True)
         lock.release()

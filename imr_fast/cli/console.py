@@ -65,15 +65,25 @@ def _column_sets(table: Table, room: int) -> list[list[int]]:
     return sets
 
 
+def _widths(table: Table, places: list[int], room: int) -> dict[int, int]:
+    """Only as many headers wrap as must, the longest first."""
+    widths = {n: min(WIDEST_CELL, _text(table.header[n]).cell_len) for n in places}
+    widths = {n: max(width, _width(table, n)) for n, width in widths.items()}
+    for place in sorted(places, key=lambda n: -widths[n]):
+        if sum(2 + width for width in widths.values()) > room:
+            widths[place] = _width(table, place)
+    return widths
+
+
 def show(table: Table) -> None:
     console = _console()
     console.width = min(console.width, COLUMNS)
     console.print(_text(table.title))
     for places in _column_sets(table, console.width):
         drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False)
-        for place in places:
+        for place, width in _widths(table, places, console.width).items():
             name, side = _text(table.header[place]), "right" if place else "left"
-            drawn.add_column(name, justify=side, overflow="fold", width=_width(table, place))  # type: ignore[arg-type]
+            drawn.add_column(name, justify=side, overflow="fold", width=width)  # type: ignore[arg-type]
         for row in table.rows:
             drawn.add_row(*(_text(row[place]) for place in places))
         console.print(drawn)

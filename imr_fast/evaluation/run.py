@@ -103,7 +103,8 @@ def evaluate_all(
         distributed.joined(device_of(subjects[0].model), keep_device=True),
         contextlib.ExitStack() as held,
     ):
-        clock, read, evaluations = _Clock(), functools.cache(load_data), []
+        clock, evaluations = _Clock(), []
+        read = functools.lru_cache(typed=True)(load_data)  # an AsStored source equals its text
         for subject in subjects:
             held.enter_context(evaluating(subject.model))
             own = chosen if subject.seed is None else dataclasses.replace(chosen, seed=subject.seed)

@@ -135,6 +135,39 @@ _QUICKSTART: Recipe = {
 
 PRESETS: dict[str, Recipe] = {
     "quickstart": _QUICKSTART,
+    "demo": _QUICKSTART
+    | {
+        "optimizer": "muon",
+        "muon_lr": 0.03,
+        "lr": 6e-3,
+        "burn_in": 1,
+        "outer_steps": 3,
+        "exploration": 0.6,
+        "batch": 24,
+        "steps": 800,
+        "decay_steps": 800,
+        "validate_every": 400,
+        "checkpoint_every": 400,
+    },
+    # Untried: sized for about a quarter of an hour on an H100.
+    "sudoku-fast": {
+        "optimizer": "muon",
+        "muon_lr": 0.01,
+        "lr": 1e-3,
+        "prefix_lr": 1e-3,
+        "weight_decay": 0.1,
+        "depth": 6,
+        "grad_steps": 2,
+        "burn_in": 3,
+        "batch": 256,
+        "clip": 1.0,
+        "warmup": 200,
+        "steps": 10_000,
+        "decay_steps": 10_000,
+        "ema": 0.99,
+        "validation_examples": 1000,
+        "test_examples": 10_000,
+    },
     # The -small presets are the first stage of each bundled model: docs/models.md has the second.
     "sudoku-small": _QUICKSTART
     | {

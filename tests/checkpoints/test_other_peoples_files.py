@@ -17,7 +17,7 @@ ARCH = {"num_heads": 2, "L_cycles": 2, "L_layers": 1, "mlp_t": False, "puzzle_em
 
 
 def upstream(model):
-    names = {n: _upstream_name(model.config.mixing, n) for n in model.state_dict()}
+    names = {n: _upstream_name(vars(model.config), n) for n in model.state_dict()}
     return {f"model.inner.{names[n]}": w for n, w in model.state_dict().items()}
 
 

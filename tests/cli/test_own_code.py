@@ -28,7 +28,8 @@ def files(monkeypatch):
 def test_train_save_evaluate_predict_and_compare(command):
     printed = command("train", *MODEL, *TASK, "--data", "data", "--steps", 200, "--out", "run")
     assert "Further figures" in printed and Path("run/eval/predictions.png").exists()
-    command("evaluate", "run", *MODEL, *TASK, "--data", "data", "--depth", 128, "--out", "again")
+    again = "--depth", 128, "--seed", 1, "--out", "again"
+    command("evaluate", "run", *MODEL, *TASK, "--data", "data", *again)
     report = json.loads(Path("again/report.json").read_text())
     assert report["accuracy"]["mean"][-1] > 0.9 and report["loss"]["mean"][-1] < 0.005
     assert report["task"] == TASK[1] and list(report["by_sign"]) == ["=minus", "plus"]

@@ -112,9 +112,28 @@ def test_a_vector_that_dies_in_the_burn_in_starts_again():
     assert found.item() == pytest.approx(math.log(0.5))
 
 
-@pytest.mark.parametrize("build", [small_eqr, lambda: small_eqr("attention"), lambda: lively_dt(4)])
-def test_built_in_models_agree_with_two_nearby_trajectories(build):
-    model = build().double()
+@pytest.mark.parametrize("mixing", ["mixer", "attention"])
+def test_eqrs_exponents_add_up_to_the_growth_of_volume(mixing):
+    """Unlike the largest alone, their sum is exact after any number of steps."""
+    model = small_eqr(mixing, cells=2, prefix=1, width=4, damping=0.5).double()
+    x, state = batch_for(model, 1), torch.randn(24, dtype=torch.float64)
+
+    def pair(states):
+        return states.view(-1, 2, 3, 4).unbind(1)
+
+    def step(states):
+        return torch.stack(model(x.expand(len(states), -1), depth=1, state=pair(states)).state, 1)
+
+    found, growth = imr_fast.lyapunov(model, x, depth=4, burn_in=0, state=pair(state), count=24), 0
+    for _ in range(4):
+        offsets = 1e-6 * torch.eye(24, dtype=torch.float64)
+        jacobian = (step(state + offsets) - step(state - offsets)).flatten(1) / 2e-6
+        growth, state = growth + jacobian.slogdet()[1] / 4, step(state[None]).flatten()
+    assert found.sum() == pytest.approx(float(growth), abs=1e-4)
+
+
+def test_deep_thinking_agrees_with_two_nearby_trajectories():
+    model = lively_dt(4).double()
     x, seeds = batch_for(model, 2, (4, 5)), torch.arange(2)
     start = model(x, depth=1, seeds=seeds).state
     found = imr_fast.lyapunov(model, x, depth=90, burn_in=60, state=start)

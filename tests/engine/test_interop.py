@@ -139,5 +139,6 @@ if __name__ == "__main__":
             for model in (lively_dt(4), small_eqr()):
                 three_updates_under_ddp(model, [batch_for(model, 4)], find_unused, grad_steps=1)
         gc.collect()  # the wrappers hold the group
+    dist.destroy_process_group()
     assert not gloo_threads()
     sys.stdout.write("agreed\n")

@@ -113,9 +113,9 @@ def test_a_target_past_the_classes_and_an_overflow(backend):
     model, (x, y) = contracting(), tokens(3)
     x[:2], x[2, 0], y[0, 1] = x[:2].clamp(max=4), 5, 9
     model.embedding.data[5] = torch.nan
-    with pytest.warns(RuntimeWarning, match="1 of 3"):
+    with pytest.warns(RuntimeWarning, match="1 of 2"):
         report = imr_fast.run_evaluation(model, (x, y), depth=130, backend=backend)
-    assert [row.updates for row in report.rows] == [130, 130, 30]
+    assert [row.updates for row in report.rows] == [130, 30]
     assert report["loss"]["mean"][-1] is None
 
 
@@ -152,7 +152,7 @@ def test_a_recorded_window_of_the_fused_loop(monkeypatch):
     )
     found = imr_fast.run_evaluation(model, tokens(5), backend="reference", **options)
     assert_same_reports(found, plain)
-    assert found["stopped_examples"] == 5
+    assert found["stopped_examples"] == found["examples"] == 4
 
 
 @pytest.mark.parametrize("options", [{"depth": 25}, {"early_stop": True, "depth": 73}])

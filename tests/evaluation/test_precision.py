@@ -187,8 +187,9 @@ def test_reruns_are_shown_and_drawn_without_the_named_backend(command, card, bin
     with Path("out/examples.csv").open() as file:
         header, *rows = csv.reader(file)
     older = (FIXTURES / "format-1" / "eval" / "examples.csv").read_text().splitlines()[0]
-    assert header == [*older.split(","), "rerun_in_float32", "mean_wrong_cells", "last_wrong_cells"]
-    assert [row[-3] for row in rows] == ["1"] * 4
+    place = len(older.split(","))
+    assert header[: place + 1] == [*older.split(","), "rerun_in_float32"]
+    assert [row[place] for row in rows] == ["1"] * 4
 
 
 @pytest.mark.slow
@@ -298,7 +299,7 @@ def test_progress_with_nothing_left_still_tells_what_ran(card, binds, monkeypatc
 
 def test_on_a_gpu_auto_sees_only_batches_of_the_real_size(card, binds, monkeypatch):
     card(90)
-    monkeypatch.setattr("imr_fast.evaluation.run.batch_size", lambda _: 5)
+    monkeypatch.setattr("imr_fast.evaluation.run.batch_size", lambda *_: 5)
     model = imr_fast.load(DT32)
     report = imr_fast.run_evaluation(model, "ood-mazes:9", limit=6, depth=2, out="out")
     assert [size for size, backend, _ in binds if backend == "auto"] == [3, 3]

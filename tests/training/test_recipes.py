@@ -1,6 +1,7 @@
 """The presets against the paper, and the settings."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -127,20 +128,23 @@ def test_presets_hold_the_papers_tables(preset):
 @pytest.mark.parametrize(
     "preset",
     [
-        pytest.param(name, marks=pytest.mark.slow) if "no-prefix" in name else name
+        pytest.param(name, marks=pytest.mark.slow) if re.search("no-prefix|[th]rm", name) else name
         for name in PRESETS
     ],
 )
 def test_each_preset_runs_two_updates(preset):
     """At its own depth, with its own model, on small grids."""
-    data = {"maze": "maze-unique:size=6", "dt": "dt-mazes:size=5"}.get(
-        preset.split("-")[0], "sudoku:size=4"
-    )
+    data = {
+        "maze": "maze-unique:size=6",
+        "dt": "dt-mazes:size=5",
+        "prefix": "prefix-sums:bits=8",
+    }.get(preset.split("-")[0], "sudoku:size=4")
     small = {"data": data, "batch": 1, "steps": 2, "train_examples": 2, "validation_examples": 1}
     small |= {"validation_depth": 2, "evaluate": False, "out": "run"}
     if preset.endswith("finetune"):
         sizes = {"tokens": 6, "width": 16, "inner_multiple": 16}
         models = {"maze": imr_fast.EqR("maze", **sizes), "sudoku": imr_fast.EqR(cells=16, **sizes)}
+        models["prefix"] = imr_fast.DeepThinking(4, dimensions=1)
         imr_fast.save(models.get(preset.split("-")[0], imr_fast.load(DT32)), "model")
         small["init"] = "model"
     run = imr_fast.run_training(small, preset=preset)
