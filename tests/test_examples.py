@@ -4,6 +4,7 @@ import ast
 import runpy
 
 import pytest
+import torch
 
 import imr_fast
 from tests.helpers import ROOT
@@ -24,6 +25,18 @@ def test_the_transformer_solves_longer_inputs_by_running_deeper():
 def test_the_image_classifier():
     report = run("image_classifier.py", steps=200, examples=80)
     assert report["metrics"]["top two"]["mean"][-1] >= report["accuracy"]["mean"][-1] > 0.7
+
+
+def test_the_symmetric_model_stays_symmetric_in_training():
+    example = runpy.run_path(str(EXAMPLES / "symmetric_sudoku.py"))
+    small = {"steps": 3, "warmup": 1, "train_examples": 4, "validation_examples": 2, "batch": 2}
+    model = example["symmetric_model"]()
+    imr_fast.run_training(example["RECIPE"] | small, model=model, evaluate=False, device="cpu")
+    x, state = torch.randint(1, 11, (1, 81)), torch.zeros(2, 1, 81, model.config.width).unbind()
+    cells, tokens = torch.arange(81).view(9, 9).T.flatten(), torch.tensor([0, 1, *range(3, 11), 2])
+    plain, changed = (model(z, depth=2, state=state).last_logits for z in (x, tokens[x[:, cells]]))
+    torch.testing.assert_close(changed[..., tokens], plain[:, cells], rtol=0, atol=1e-2)
+    assert plain.std(1).min() > 0.1
 
 
 def test_examples_use_only_public_names():

@@ -70,8 +70,8 @@ def _widths(table: Table, places: list[int], room: int) -> dict[int, int]:
     widths = {n: min(WIDEST_CELL, _text(table.header[n]).cell_len) for n in places}
     widths = {n: max(width, _width(table, n)) for n, width in widths.items()}
     for place in sorted(places, key=lambda n: -widths[n]):
-        if sum(2 + width for width in widths.values()) > room:
-            widths[place] = _width(table, place)
+        excess = max(0, sum(2 + width for width in widths.values()) - room)
+        widths[place] = max(_width(table, place), widths[place] - excess)
     return widths
 
 

@@ -55,7 +55,7 @@ def check_values(
         if count and len(outside := identifiers[(identifiers < 0) | (identifiers >= count)]):
             raise InputError(
                 f"holds the puzzle identifier {int(outside[0])}, but the model knows identifiers "
-                f"0 to {count - 1}"
+                f"0 to {count - 1}; a new trm or hrm has an embedding for each"
             )
     none = torch.zeros((), dtype=torch.int64)
     largest = none if target is None or classes is None else target.max()

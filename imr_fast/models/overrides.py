@@ -32,7 +32,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def number(value: Any) -> Any:
     """YAML reads 1e-5 as text."""
     try:
-        return float(value) if isinstance(value, str) else value
+        return (int if value.isdigit() else float)(value) if isinstance(value, str) else value
     except ValueError:
         return value
 

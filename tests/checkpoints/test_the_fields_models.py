@@ -161,6 +161,13 @@ def test_a_forks_settings_are_named_and_upstreams_own_are_not():
         imr_fast.load(run_like("trm-prefix-default", use_gating=True))
 
 
+def test_trm_is_damped_only_by_an_override():
+    with pytest.warns(UserWarning, match=r"does not read arch\.lambda_"):
+        assert imr_fast.load(run_like("trm-prefix-default", lambda_=0.5)).config.damping == 1
+    with warnings.catch_warnings(action="error"):
+        assert imr_fast.load("run/step_1", config={"lambda_": 0.25}).config.damping == 0.25
+
+
 def test_config_overrides_in_either_spelling():
     model, x, _, _ = case("hrm")
     imr_fast.save(model, "ours")
@@ -181,7 +188,8 @@ def test_config_can_stand_in_for_the_file_beside():
     shutil.copy(CASES / "hrm" / "step_1", "alone")
     with pytest.raises(ValueError, match=r"all_config\.yaml"):
         imr_fast.load("alone")
-    for config in (CASES / "hrm" / "all_config.yaml", {"num_heads": 2, "L_cycles": 2}):
+    whole = CASES / "hrm" / "all_config.yaml"
+    for config in (whole, yaml.safe_load(whole.read_text())["arch"], {"heads": 2, "L_cycles": 2}):
         model = imr_fast.load("alone", config=config)
         assert error(model(x, depth=depth).last_logits, logits) < 1e-4
 
@@ -201,6 +209,7 @@ def test_the_commands_take_config(command):
 def test_group_norm_comes_from_hydra_or_is_said_to_be_assumed():
     _, x, depth, logits = case("dt-groupnorm")
     shutil.copytree(CASES / "dt-groupnorm", "run")
+    Path("run/config.yaml").write_text("- of another program")
     with pytest.warns(UserWarning, match="assuming .* no GroupNorm"):
         assert not imr_fast.load("run/model_best.pth").config.group_norm
     Path("run/.hydra").mkdir()

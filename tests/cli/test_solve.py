@@ -7,10 +7,12 @@ import pytest
 from PIL import Image
 
 import imr_fast
+from imr_fast.evaluation.solving import solve_batch
 from imr_fast.tasks.mazes import files as maze_files
 from imr_fast.tasks.mazes import grids as mazes
 from imr_fast.tasks.mazes import pictures
 from imr_fast.tasks.sources import load_data
+from imr_fast.tasks.sudoku.task import Sudoku
 from tests.helpers import outside_data, small_eqr
 
 PUZZLE, ANSWER = (
@@ -140,6 +142,7 @@ def test_real_files(command, name, count):
     ("model", "source", "depth", "least"),
     [
         ("sudoku-small", "sudoku:seed=7", 64, 0.95),
+        ("sudoku-expert", "sudoku:minimal=1,seed=7", 64, 0.85),
         ("dt-maze-small", "dt-mazes:seed=7", 100, 0.99),
         pytest.param("dt-maze-small", "dt-mazes:size=19,seed=7", 200, 0.8, marks=pytest.mark.slow),
     ],
@@ -147,3 +150,21 @@ def test_real_files(command, name, count):
 def test_the_bundled_models(model, source, depth, least):
     report = imr_fast.run_evaluation(imr_fast.load(model), source, limit=100, depth=depth)
     assert report["accuracy"]["mean"][-1] >= least
+
+
+@pytest.mark.parametrize(
+    ("name", "least"),
+    [("sudoku-easy50.txt", 50), pytest.param("sudoku-top95.txt", 30, marks=pytest.mark.slow)],
+)
+def test_the_expert_on_norvigs_puzzles(command, name, least):
+    answers = solved(command, "sudoku-expert", outside_data(f"sudoku/{name}"))
+    assert sum(answer["valid"] for answer in answers) >= least
+
+
+def test_restarts_side_by_side_solve_what_any_of_them_solves_alone():
+    model, task = imr_fast.load("sudoku-expert"), Sudoku()
+    x = load_data("sudoku:minimal=1", "test", 12).parts[0].batch(slice(None))[0]
+    alone = [[a.valid for a in solve_batch(model, task, x, 8, range(n, n + 1))] for n in range(4)]
+    together = [attempt.valid for attempt in solve_batch(model, task, x, 8, range(4))]
+    assert together == list(map(any, zip(*alone, strict=True)))
+    assert min(map(sum, alone)) < sum(together) < len(x)

@@ -175,3 +175,13 @@ def test_bad_sources(source, message):
     with pytest.raises(InputError, match=message):
         load_data(source, "test")
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("side", [4, 6, 9])
+def test_a_minimal_puzzle_has_one_solution_and_no_given_to_spare(side):
+    x, target = load_data(f"sudoku:minimal=1,size={side}", "test", 1).parts[0].batch([0])
+    puzzle = (x[0] - 1).tolist()
+    assert list(solutions(puzzle, side)) == [(target[0] - 1).tolist()]
+    for cell in np.flatnonzero(puzzle):
+        fewer = [0 if place == cell else digit for place, digit in enumerate(puzzle)]
+        assert len(list(itertools.islice(solutions(fewer, side), 2))) == 2

@@ -105,6 +105,17 @@ def test_two_processes_train_the_same_table(toy):
     torch.testing.assert_close(sections("two")["model"], sections("one")["model"])
 
 
+def test_heads_early_stopping_and_exponents_take_identifiers_too(toy, command):
+    imr_fast.run_training(toy, steps=2, out="base")
+    small = {"steps": 2, "batch": 4, "depth": 3, "burn_in": 1, "validation_depth": 3}
+    command("finetune", "base", *flags(small), "--test-depth=3", "--readouts", "mean", "last")
+    model = imr_fast.load("base")
+    plain = imr_fast.run_evaluation(model, "toy", depth=12, lyapunov=True)
+    early = imr_fast.run_evaluation(model, "toy", depth=12, window=2, batch=7, early_stop=True)
+    assert plain["cell_accuracy"]["mean"][:5] == pytest.approx(early["cell_accuracy"]["mean"][:5])
+    assert all(np.isfinite(row.lyapunov) for row in plain.rows)
+
+
 def test_a_model_without_a_table_says_that_it_leaves_the_identifiers(toy):
     run = imr_fast.run_training(toy, model="eqr", steps=1, evaluate=True)
     assert any("6 puzzle identifiers are not used" in note for note in run.report["notes"])

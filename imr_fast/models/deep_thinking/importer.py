@@ -15,7 +15,7 @@ from imr_fast.models.overrides import check_names, read_yaml
 from imr_fast.models.weights import assemble, shape_of, tensors_in
 
 _FIRST = "projection.0.weight"
-_CONFIGS = (".hydra/config.yaml", "config.yaml")
+_HYDRA = ".hydra/config.yaml"
 _FIELDS = [field.name for field in dataclasses.fields(DeepThinkingConfig)]
 _NETWORK = re.compile(r"dt_net(_recall)?(_gn)?(_recall)?_([12])d")
 
@@ -59,11 +59,13 @@ def translate(overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _stated(file: Upstream) -> dict[str, Any]:
-    for path in filter(None, map(file.beside, _CONFIGS)):
-        if "problem" in (config := read_yaml(path)) or isinstance(config.get("model"), dict):
-            with naming(path):
-                return _of_hydra(config)
-    return {}
+    path = file.beside(_HYDRA) or file.beside("config.yaml")
+    # Many a folder has a config.yaml of some other program.
+    if path is None or not re.search(rb"(dt|ff)_net_", path.read_bytes().replace(b"\0", b"")):
+        return {}
+    config = read_yaml(path)
+    with naming(path):
+        return _of_hydra(config)
 
 
 def _import(weights: Any, stated: Mapping[str, Any]) -> DeepThinking:
@@ -88,7 +90,7 @@ def read(file: Upstream) -> DeepThinking | None:
     if "group_norm" not in stated:
         warnings.warn(
             "assuming that this Deep Thinking model has no GroupNorm: that has no weights, and no "
-            f"{_CONFIGS[0]} lies beside the checkpoint. State it with --config group_norm=true or "
+            f"{_HYDRA} lies beside the checkpoint. State it with --config group_norm=true or "
             "=false, or config={'group_norm': ...}",
             stacklevel=2,
         )

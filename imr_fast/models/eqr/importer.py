@@ -31,6 +31,8 @@ _NAMES = {
 _TABLES = {"learned": "embed_pos.embedding_weight", "fixed": "absolute_pos_embedding"}
 _SETTINGS = "all_config.yaml"
 _BEYOND_TRM = ("lambda_", "noise_scale", "H_init_std", "L_init_std")
+# What these mean depends on other settings, so they are read from the arch alone.
+_DERIVED = ("prefix", "puzzle_emb_len", "puzzle_emb_ndim", "high_layers", "H_layers", "rope_theta")
 _SWIGLU = {"gate_up": "mlp.gate_up_proj", "down": "mlp.down_proj"}
 _LAYER_NAMES = {
     "mixer": {"mix_in": "mlp_t.gate_up_proj", "mix_out": "mlp_t.down_proj", **_SWIGLU},
@@ -143,7 +145,7 @@ def _positions(tensors: Tensors, arch: Arch) -> dict[str, Any]:
     return {"rope_base": None, "position_table": encoding if encoding in _TABLES else None}
 
 
-def _dynamics(tensors: Tensors, arch: Arch) -> dict[str, Any]:
+def _dynamics(tensors: Tensors, arch: Arch, given: Mapping[str, Any]) -> dict[str, Any]:
     """It takes the stored starting vectors out of `tensors`, or puts them in as one."""
     module = arches.module_of(arch)
     own = {arches.OURS[key]: arch[key] for key in _BEYOND_TRM if key in arch}
@@ -153,16 +155,23 @@ def _dynamics(tensors: Tensors, arch: Arch) -> dict[str, Any]:
     if shape_of(tensors, "H_init", 1) != shape_of(tensors, "L_init", 1):
         raise InputError("H_init and L_init differ in size")
     tensors[_NAMES["start"]] = torch.stack([tensors.pop("H_init"), tensors.pop("L_init")])
-    if own and module:
-        named = ", ".join(key for key in _BEYOND_TRM if key in arch)
-        warnings.warn(f"arch has {named}, which upstream's {module} would not read", stacklevel=2)
+    if re.match("[th]rm", module):
+        if unread := [key for key in _BEYOND_TRM if arches.OURS[key] in own.keys() - given]:
+            warnings.warn(
+                f"upstream's {module} does not read arch.{', arch.'.join(unread)}, and so neither "
+                "is it read here; pass it as config to apply it",
+                stacklevel=2,
+            )
+        own = {}
     sizes = {"damping": 1.0, "noise": 0.0, "stored_start": True}
     return sizes | {"halt_margin": not arch.get("no_ACT_continue", True)} | own
 
 
 def build(kind: type[EqR], file: Upstream, tensors: Tensors, arch: Arch, **sizes: Any) -> EqR:
     tokens, width = shape_of(tensors, _NAMES["embedding"], 2)
-    sizes |= _prefix(tensors, arch, width) | _positions(tensors, arch) | _dynamics(tensors, arch)
+    given = arches.in_our_names({k: v for k, v in _overrides(file).items() if k not in _DERIVED})
+    sizes |= _prefix(tensors, arch, width) | _positions(tensors, arch)
+    sizes |= _dynamics(tensors, arch, given)
     sizes |= {
         "tokens": tokens,
         "cells": None,
@@ -183,8 +192,6 @@ def build(kind: type[EqR], file: Upstream, tensors: Tensors, arch: Arch, **sizes
     elif sizes.get("position_table"):
         sizes["cells"] = shape_of(tensors, rename("positions"), 2)[0] - sizes["prefix"]
     # An override of what the weights show is tried, and so refused unless it agrees.
-    given = arches.in_our_names(_overrides(file))
-    given = {key: value for key, value in given.items() if key not in ("prefix", "high_layers")}
     if "expansion" in given:
         sizes |= {"channel_inner": None, "position_inner": None}
     sizes |= given
