@@ -16,7 +16,7 @@ import tempfile
 from dataclasses import dataclass
 from multiprocessing.pool import AsyncResult, Pool
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import symmetric_sudoku
 import torch
@@ -29,11 +29,11 @@ Recipe = dict[str, Any]
 SEEDS = (0, 1, 2)
 READOUTS = ("last", "mean")
 RATES = (0.01, 0.02, 0.04)  # of Muon
-DEPTHS = (6, 36)
+DEPTHS = {"sudoku": (6, 36), "mixer": (6,)}  # L, for each model of Sudoku
 METHODS = ("last", "mean", "late-mean")  # the third leaves out the first half of each inner loop
 PREFIX = 16
 
-SUDOKU: Recipe = symmetric_sudoku.RECIPE | {
+SIZES: Recipe = {
     "steps": 800,
     "train_examples": 1000,
     "validation_examples": 200,
@@ -41,9 +41,13 @@ SUDOKU: Recipe = symmetric_sudoku.RECIPE | {
     "test_examples": 300,
     "test_depth": 192,
 }
+SUDOKU: dict[str, Recipe] = {
+    "sudoku": symmetric_sudoku.RECIPE | SIZES,
+    "mixer": {"preset": "demo", "data": "sudoku:givens=30", "validate_every": 1000} | SIZES,
+}
 HEAD: Recipe = {"depth": 96, "burn_in": 21, "validation_depth": 96, "batch": 16}
 SUDOKU_HEAD: Recipe = HEAD | {
-    **{name: SUDOKU[name] for name in ("train_examples", "test_examples", "test_depth")},
+    **{name: SIZES[name] for name in ("train_examples", "test_examples", "test_depth")},
     "validation_examples": 100,
     "loss": "softmax",
     "lr": 1e-3,
@@ -95,13 +99,27 @@ DT_HEAD: Recipe = HEAD | DT_DATA | {"batch": 8, "steps": 100, "validate_every": 
 SCALED = ("steps", "train_examples", "validation_examples", "test_examples", "test_depth")
 
 
+class Case(NamedTuple):
+    part: str
+    method: str
+    depth: int
+    rate: float
+
+    def __str__(self) -> str:
+        return f"{self.part}-{self.method}-L{self.depth}-{self.rate}"
+
+    @property
+    def gets_heads(self) -> bool:
+        return self[:3] == ("sudoku", "last", 6)
+
+
 @dataclass
 class Study:
     """Does ImR help? Train small models both ways, and compare them."""
 
     out: Path = Path("runs/replication")
     """The folder for the runs and the comparisons."""
-    parts: tuple[Literal["sudoku", "maze", "dt"], ...] = ("sudoku", "maze", "dt")
+    parts: tuple[Literal["sudoku", "mixer", "maze", "dt"], ...] = ("sudoku", "mixer", "maze", "dt")
     """Which experiments to run."""
     processes: int = 2
     """Runs at a time."""
@@ -131,25 +149,29 @@ class Study:
         if not (out / "comparison.html").exists():
             run("finetune", str(self.out / base), *flags)
 
-    def sudoku(self, method: str, depth: int, rate: float, seed: int, **changes: Any) -> str:
-        torch.manual_seed(seed)
-        changes |= {"model": symmetric_sudoku.symmetric_model(), "data": self.out / "puzzles"}
-        changes |= {"readout": method.removeprefix("late-"), "depth": depth, "muon_lr": rate}
-        burn_in = depth // 2 if method == "late-mean" else 0
-        name = f"sudoku-{method}-L{depth}-{rate}-{seed}"
-        self.train(name, SUDOKU, burn_in=burn_in, seed=seed, **changes)
+    def sudoku(self, case: Case, seed: int, **changes: Any) -> str:
+        if case.part == "sudoku":
+            torch.manual_seed(seed)
+            changes |= {"model": symmetric_sudoku.symmetric_model(), "data": self.out / "puzzles"}
+        changes |= {
+            "readout": case.method.removeprefix("late-"),
+            "depth": case.depth,
+            "burn_in": case.depth // 2 if case.method == "late-mean" else 0,
+            "muon_lr": case.rate,
+        }
+        self.train(name := f"{case}-{seed}", SUDOKU[case.part], seed=seed, **changes)
         return name
 
-    def try_rate(self, readout: str, rate: float) -> tuple[float, float]:
+    def try_rate(self, case: Case) -> tuple[float, float]:
         """The merit of seed 0 at this learning rate, by validation alone."""
-        name = self.sudoku(readout, DEPTHS[0], rate, 0, evaluate=False)
+        name = self.sudoku(case, 0, evaluate=False)
         lines = map(json.loads, (self.out / name / "metrics.jsonl").read_text().splitlines())
         scored = [line for line in lines if "validation_loss" in line]
         return max((line["validation_accuracy"], -line["validation_loss"]) for line in scored)
 
-    def sudoku_with_heads(self, method: str, depth: int, rate: float, seed: int) -> None:
-        name = self.sudoku(method, depth, rate, seed)
-        if (method, depth) == ("last", DEPTHS[0]):
+    def sudoku_with_heads(self, case: Case, seed: int) -> None:
+        name = self.sudoku(case, seed)
+        if case.gets_heads:
             self.tune_heads(name, SUDOKU_HEAD, (seed,))
 
     def maze(self, readout: str, prefix: int) -> None:
@@ -175,33 +197,41 @@ def run(*arguments: str) -> None:
         raise ValueError(f"imr-fast {arguments[0]} did not finish")
 
 
-def choose_rates(study: Study, pool: Pool) -> dict[str, float]:
-    trials = list(itertools.product(READOUTS, RATES))
-    merit = dict(zip(trials, pool.starmap(study.try_rate, trials, 1), strict=True))
-    for (readout, rate), (accuracy, _) in merit.items():
-        print(f"Sudoku, {readout} readout, rate {rate}: {accuracy:.1%} in validation")
-    return {readout: max((merit[readout, r], r) for r in RATES)[1] for readout in READOUTS}
+def choose_rates(study: Study, pool: Pool, part: str) -> dict[str, float]:
+    """For each readout, at the smallest L."""
+    trials = [Case(part, readout, DEPTHS[part][0], rate) for readout in READOUTS for rate in RATES]
+    merit = dict(zip(trials, pool.map(study.try_rate, trials, 1), strict=True))
+    for case, (accuracy, _) in merit.items():
+        print(f"{case}: {accuracy:.1%} in validation")
+    return {case.method: case.rate for case in sorted(trials, key=lambda case: merit[case])}
 
 
-def start_sudoku(study: Study, pool: Pool) -> tuple[AsyncResult[Any], dict[str, dict[str, str]]]:
+def start_sudoku(
+    study: Study, pool: Pool, part: str
+) -> tuple[AsyncResult[Any], dict[str, dict[str, str]]]:
     """The runs under way, and the rows of their comparisons."""
-    if not (puzzles := study.out / "puzzles").exists():
-        limit = f"--limit={study.scaled(SUDOKU)['train_examples']}"
-        with tempfile.TemporaryDirectory() as scratch:
-            pool.apply(run, ("data", "export", SUDOKU["data"], limit, f"--out={scratch}"))
+    if part == "sudoku" and not (puzzles := study.out / "puzzles").exists():
+        limit = f"--limit={study.scaled(SIZES)['train_examples']}"
+        with tempfile.TemporaryDirectory() as scratch:  # minimal puzzles are slow to make
+            pool.apply(run, ("data", "export", SUDOKU[part]["data"], limit, f"--out={scratch}"))
             shutil.copytree(scratch, puzzles)
-    rates = choose_rates(study, pool)
-    cases = [(m, depth, rates[m.removeprefix("late-")]) for depth in DEPTHS for m in METHODS]
-    job = pool.starmap_async(study.sudoku_with_heads, [(*c, s) for c in cases for s in SEEDS], 1)
+    rates = choose_rates(study, pool, part)
+    cases = [
+        Case(part, method, depth, rates[method.removeprefix("late-")])
+        for depth, method in itertools.product(DEPTHS[part], METHODS)
+    ]
     comparisons: dict[str, dict[str, str]] = {}
-    for method, depth, rate in cases:
-        rows = comparisons.setdefault(f"sudoku-L{depth}-results", {})
-        rows[f"trained on {method}"] = f"sudoku-{method}-L{depth}-{rate}-{{seed}}"
-    base = comparisons[f"sudoku-L{DEPTHS[0]}-results"]["trained on last"]
-    comparisons["sudoku-heads-results"] = {"untouched": base} | {
-        f"tuned {readout}:{readout}": f"{base}-heads/{readout}-{{seed}}" for readout in READOUTS
-    }
+    for case in cases:
+        rows, runs = comparisons.setdefault(f"{part}-L{case.depth}-results", {}), f"{case}-{{seed}}"
+        rows[f"trained on {case.method}"] = runs
+        if case.gets_heads:
+            comparisons[f"{part}-heads-results"] = {"untouched": runs} | tuned(runs)
+    job = pool.starmap_async(study.sudoku_with_heads, itertools.product(cases, SEEDS), 1)
     return job, comparisons
+
+
+def tuned(base: str) -> dict[str, str]:
+    return {f"tuned {each}:{each}": f"{base}-heads/{each}-{{seed}}" for each in READOUTS}
 
 
 def start_worker() -> None:
@@ -215,9 +245,7 @@ def replicate(study: Study) -> None:
     with multiprocessing.get_context("spawn").Pool(study.processes, start_worker) as pool:
         if "dt" in study.parts:
             jobs.append(pool.apply_async(study.dt))
-            comparisons["dt-results"] = {"untouched": "dt-heads/untouched-0"} | {
-                f"tuned {readout}:{readout}": f"dt-heads/{readout}-{{seed}}" for readout in READOUTS
-            }
+            comparisons["dt-results"] = {"untouched": "dt-heads/untouched-0"} | tuned("dt")
         if "maze" in study.parts:
             cases = itertools.product(READOUTS, (0, PREFIX))
             jobs.append(pool.starmap_async(study.maze, cases, 1))
@@ -227,8 +255,8 @@ def replicate(study: Study) -> None:
                 "EqR, prefix:last": f"maze-last-prefix{PREFIX}",
                 "ImR, prefix:mean": f"maze-mean-prefix{PREFIX}",
             }
-        if "sudoku" in study.parts:
-            job, rows = start_sudoku(study, pool)
+        for part in filter(DEPTHS.__contains__, study.parts):
+            job, rows = start_sudoku(study, pool, part)
             jobs.append(job)
             comparisons |= rows
         for job in jobs:

@@ -23,6 +23,7 @@ def test_the_replication_goes_on_after_an_interruption():
 
     for part, seeds in (
         ("sudoku-L36", "trained on late-mean last: 3"),
+        ("mixer-L6", "trained on mean mean: 3"),
         ("sudoku-heads", "tuned mean: 3"),
         ("maze", "ImR, prefix: 1"),
         ("dt", "tuned mean: 3"),
