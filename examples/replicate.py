@@ -256,9 +256,9 @@ def replicate(study: Study) -> None:
                 "ImR, prefix:mean": f"maze-mean-prefix{PREFIX}",
             }
         for part in filter(DEPTHS.__contains__, study.parts):
-            job, rows = start_sudoku(study, pool, part)
+            job, found = start_sudoku(study, pool, part)
             jobs.append(job)
-            comparisons |= rows
+            comparisons |= found
         for job in jobs:
             job.get()
     for folder, rows in comparisons.items():
