@@ -29,7 +29,7 @@ Recipe = dict[str, Any]
 SEEDS = (0, 1, 2)
 READOUTS = ("last", "mean")
 RATES = (0.01, 0.02, 0.04)  # of Muon
-DEPTHS = {"sudoku": (6, 36), "mixer": (6,)}  # L, for each model of Sudoku
+DEPTHS = {"sudoku": (6, 36), "mixer": (6, 36)}  # L, for each model of Sudoku
 METHODS = ("last", "mean", "late-mean")  # the third leaves out the first half of each inner loop
 PREFIX = 16
 
@@ -77,7 +77,7 @@ DT_DATA: Recipe = {
     "validation_examples": 100,
     "test_data": "ood-mazes:9,19,49",
     "test_examples": 40,
-    "test_depth": 400,
+    "test_depth": 1200,
 }
 DT: Recipe = DT_DATA | {
     "preset": "dt-progressive",
