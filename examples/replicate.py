@@ -31,6 +31,7 @@ READOUTS = ("last", "mean")
 RATES = (0.01, 0.02, 0.04)  # of Muon
 DEPTHS = {"sudoku": (6, 36), "mixer": (6, 36)}  # L, for each model of Sudoku
 METHODS = ("last", "mean", "late-mean")  # the third leaves out the first half of each inner loop
+LEFT_OUT = ("mixer", "late-mean", 36)  # for its time; the other model has this case
 PREFIX = 16
 
 SIZES: Recipe = {
@@ -219,6 +220,7 @@ def start_sudoku(
     cases = [
         Case(part, method, depth, rates[method.removeprefix("late-")])
         for depth, method in itertools.product(DEPTHS[part], METHODS)
+        if (part, method, depth) != LEFT_OUT
     ]
     comparisons: dict[str, dict[str, str]] = {}
     for case in cases:

@@ -94,10 +94,11 @@ def _whole(
 
 def _legend(figure: Figure, entries: list[Entry]) -> None:
     dashed = any(entry.marked != entry.label for entry in entries)
+    longest = max(len(entry.marked) for entry in entries)
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(),
         loc="outside lower center",
-        ncols=min(4, len(entries)),
+        ncols=max(1, min(4, len(entries), 90 // (longest + 6))),
         frameon=False,
         title="* dashed where extrapolated" if dashed else None,
     )

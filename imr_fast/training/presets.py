@@ -138,16 +138,16 @@ PRESETS: dict[str, Recipe] = {
     "demo": _QUICKSTART
     | {
         "optimizer": "muon",
-        "muon_lr": 0.03,
+        "muon_lr": 0.04,
         "lr": 6e-3,
         "burn_in": 1,
         "outer_steps": 3,
         "exploration": 0.6,
         "batch": 24,
-        "steps": 800,
-        "decay_steps": 800,
-        "validate_every": 400,
-        "checkpoint_every": 400,
+        "steps": 840,
+        "decay_steps": 840,
+        "validate_every": 420,
+        "checkpoint_every": 420,
     },
     # Untried: sized for about a quarter of an hour on an H100.
     "sudoku-fast": {
