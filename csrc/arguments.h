@@ -23,9 +23,8 @@ enum Flag : int32_t {
   kNonFinite = 16,
 };
 
-// The recall convolution, two residual blocks, and the head's three convolutions.
-constexpr int kBlockConvs = 5;
-constexpr int kDtConvs = 8;
+constexpr int kBlockConvs = 5;  // the recall convolution and two residual blocks
+constexpr int kHeadConvs = 3;
 
 struct Images {
   int64_t count, height, width;
@@ -33,7 +32,7 @@ struct Images {
 
 // Where a Deep Thinking run leaves its readouts. A row is an image, under one head.
 struct DtReadout {
-  float* total;           // (rows, 2, pixels) running sum of logits; null skips the head
+  float* total;           // (rows, 2, pixels) running sum of logits; null skips Hopper's heads
   float* last;            // (rows, 2, pixels)
   const uint8_t* open;    // (images, pixels); 0 on a wall
   const uint8_t* target;  // (images, pixels); null skips the scoring, and all below
@@ -42,6 +41,12 @@ struct DtReadout {
   int32_t* flags;  // (steps, rows)
   int32_t* wrong;  // (steps, rows, 2) wrong pixels
   double* loss;    // (steps, rows, 2) cross-entropy, summed over the open pixels
+};
+
+template <class Filter>
+struct DtHead {
+  Filter filters[kHeadConvs];
+  DtReadout readout;
 };
 
 struct Tally {

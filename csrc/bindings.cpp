@@ -33,6 +33,19 @@ Struct to_struct(const Tuple& fields) {
   return std::apply([](const auto&... field) { return Struct{field...}; }, fields);
 }
 
+template <class Filter>
+using Heads = std::vector<std::tuple<std::array<Filter, kHeadConvs>, Readout>>;
+
+template <class Struct, class Filter>
+std::vector<DtHead<Struct>> to_heads(const Heads<Filter>& given) {
+  std::vector<DtHead<Struct>> heads;
+  for (const auto& [filters, readout] : given) {
+    heads.push_back({{}, to_struct<DtReadout>(readout)});
+    for (int i = 0; i < kHeadConvs; ++i) heads.back().filters[i] = to_struct<Struct>(filters[i]);
+  }
+  return heads;
+}
+
 // The builds that this processor can run, fastest first.
 std::vector<std::pair<std::string, cpu::Kernels>> cpu_builds() {
   std::vector<std::pair<std::string, cpu::Kernels>> builds;
@@ -88,16 +101,19 @@ void bind_cpu(py::module_& module) {
           ReleaseGil())
       .def(
           "run_dt",
-          [](const Kernels& kernels, Shape shape, std::array<Filter, kDtConvs> filters, Out state,
-             In recall, Readout readout, int64_t steps, Watch watch, int threads) {
+          [](const Kernels& kernels, Shape shape, std::array<Filter, kBlockConvs> filters,
+             Out state, In recall, int64_t steps, const Heads<Filter>& given, Watch watch,
+             int threads) {
+            const auto heads = to_heads<cpu::Filter>(given);
             cpu::DtRun run{to_images(shape),
                            {},
                            state,
                            recall,
-                           to_struct<DtReadout>(readout),
+                           heads.data(),
+                           static_cast<int64_t>(heads.size()),
                            steps,
                            to_struct<cpu::Watch>(watch)};
-            for (int i = 0; i < kDtConvs; ++i) run.filters[i] = to_filter(filters[i]);
+            for (int i = 0; i < kBlockConvs; ++i) run.filters[i] = to_filter(filters[i]);
             kernels.run_dt(run, threads);
           },
           ReleaseGil())
@@ -116,12 +132,15 @@ void bind_cpu(py::module_& module) {
           [](const Kernels& kernels, Sizes sizes, In packed, In rotation, In injected, Out high,
              Out low, Out total, Pointer<const int64_t> seeds, int64_t examples,
              int64_t low_updates, int64_t steps, int64_t first_stream, int64_t high_layers,
-             float damping, float eps, float noise, Scoring scoring, Watch watch, int threads) {
-            kernels.run_eqr(
-                {to_shape(sizes), packed, rotation, injected, high, low, total, seeds, examples,
-                 low_updates, steps, first_stream, high_layers, damping, eps, noise,
-                 to_struct<cpu::EqrScoring>(scoring), to_struct<cpu::Watch>(watch)},
-                threads);
+             float damping, float eps, float noise, const std::vector<Scoring>& given, Watch watch,
+             int threads) {
+            std::vector<cpu::EqrScoring> scorings;
+            for (const Scoring& each : given) scorings.push_back(to_struct<cpu::EqrScoring>(each));
+            kernels.run_eqr({to_shape(sizes), packed, rotation, injected, high, low, total, seeds,
+                             examples, low_updates, steps, first_stream, high_layers, damping, eps,
+                             noise, scorings.data(), static_cast<int64_t>(scorings.size()),
+                             to_struct<cpu::Watch>(watch)},
+                            threads);
           },
           ReleaseGil())
       .def(
@@ -208,11 +227,18 @@ void bind_cuda(py::module_ module) {
       ReleaseGil());
   module.def(
       "run_dt",
-      [](Shape shape, std::array<Filter, kDtConvs> filters, HalfOut state, HalfIn recall,
-         HalfOut scratch, Readout readout, int64_t steps, Place place) {
-        cuda::DtRun run{
-            to_images(shape), {}, state, recall, scratch, to_struct<DtReadout>(readout), steps};
-        for (int i = 0; i < kDtConvs; ++i) run.filters[i] = to_filter(filters[i]);
+      [](Shape shape, std::array<Filter, kBlockConvs> filters, HalfOut state, HalfIn recall,
+         HalfOut scratch, int64_t steps, const Heads<Filter>& given, Place place) {
+        const auto heads = to_heads<cuda::Filter>(given);
+        cuda::DtRun run{to_images(shape),
+                        {},
+                        state,
+                        recall,
+                        scratch,
+                        heads.data(),
+                        static_cast<int64_t>(heads.size()),
+                        steps};
+        for (int i = 0; i < kBlockConvs; ++i) run.filters[i] = to_filter(filters[i]);
         cuda::run_dt(run, to_place(place));
       },
       ReleaseGil());

@@ -45,12 +45,12 @@ struct Watch {
 
 struct DtRun {
   Images images;
-  Filter filters[kDtConvs];
+  Filter filters[kBlockConvs];
   float* state;
-  const float* recall;  // the input's share of the recall convolution
-  DtReadout readout;
-  int64_t steps;
-  Watch watch;
+  const float* recall;          // the input's share of the recall convolution
+  const DtHead<Filter>* heads;  // all of one shape
+  int64_t head_count, steps;
+  Watch watch;  // of the first head
 };
 
 struct EqrShape {
@@ -63,7 +63,7 @@ constexpr int64_t kMostClasses = 64;
 
 // Tally of imr_fast/kernels/scoring.
 struct EqrScoring {
-  const float* head;      // (classes, width); null skips the scoring and the watch
+  const float* head;      // (classes, width)
   const int64_t* target;  // (examples, cells)
   int32_t* predictions;   // (examples, cells, 2)
   const int64_t* terms;   // (examples)
@@ -84,7 +84,8 @@ struct EqrRun {
   int64_t examples, low_updates, steps, first_stream;
   int64_t high_layers;  // the last layers, if the high state has a network of its own; or 0
   float damping, eps, noise;
-  EqrScoring scoring;
+  const EqrScoring* scorings;  // they differ only in their head and their results
+  int64_t head_count;
   Watch watch;
 };
 

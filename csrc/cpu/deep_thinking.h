@@ -1,4 +1,4 @@
-// Many Deep Thinking iterations (eq. 20), each with the head (eq. 21) and the running sum.
+// Many Deep Thinking iterations (eq. 20), each with the heads (eq. 21) and their sums.
 #pragma once
 
 #include "distances.h"
@@ -14,10 +14,9 @@ inline void add_atomically(double* to, double value) {
 }
 
 // Adds the logits of one image at one step to its sum, and scores both readouts.
-inline void record_logits(const DtRun& run, const float* logits, int64_t image, int64_t step,
-                          Range mine) {
-  const int64_t pixels = run.images.height * run.images.width;
-  const DtReadout out = run.readout;
+inline void record_logits(const DtReadout out, Images images, const float* logits, int64_t image,
+                          int64_t step, Range mine) {
+  const int64_t pixels = images.height * images.width;
   Tally tally{};
   double loss[2] = {};  // a large image has too many terms for a float
   for (int64_t p = mine.begin; p < mine.end; ++p) {
@@ -27,7 +26,7 @@ inline void record_logits(const DtRun& run, const float* logits, int64_t image, 
     for (int i = 0; i < 2; ++i) loss[i] += one.loss[i];
   }
   if (!out.target) return;
-  const int64_t at = step * run.images.count + image;
+  const int64_t at = step * images.count + image;
   __atomic_fetch_or(out.flags + at, tally.flags, __ATOMIC_RELAXED);
   for (int i = 0; i < 2; ++i) {
     __atomic_fetch_add(out.wrong + 2 * at + i, tally.wrong[i], __ATOMIC_RELAXED);
@@ -45,8 +44,13 @@ inline void watch_image(const DtRun& run, const float* state, int64_t image, int
   look.add(run.watch.of_state, state + mine.begin * width, at, mine.size() * width);
   for (int64_t plane = 2 * image; plane < 2 * image + 2; ++plane) {
     const int64_t first = plane * pixels + mine.begin;
-    look.add(run.watch.of_other, run.readout.last + first, first, mine.size());
+    look.add(run.watch.of_other, run.heads[0].readout.last + first, first, mine.size());
   }
+}
+
+// The channels after one of the heads' convolutions.
+inline int64_t head_channels(const DtRun& run, int conv) {
+  return run.head_count ? run.heads[0].filters[conv].outputs : 0;
 }
 
 // Takes a few images through every step, so that their activations stay in cache.
@@ -60,7 +64,7 @@ inline void iterate_group(const DtRun& run, Range group, float* scratch, const C
   const float* recall = run.recall + group.begin * pixels * width;
   float *state = home, *next = scratch;
   float* wide = scratch + group_pixels * width;
-  float* narrow = wide + group_pixels * filters[5].outputs;
+  float* narrow = wide + group_pixels * head_channels(run, 0);
 
   for (int64_t step = 0; step < run.steps; ++step) {
     convolve({images, filters[0], state, next, recall}, team);
@@ -71,15 +75,18 @@ inline void iterate_group(const DtRun& run, Range group, float* scratch, const C
     float* const spent = state;
     state = next;
     next = spent;
-    if (!run.readout.total) continue;
-    convolve({images, filters[5], state, wide, nullptr, true}, team);
-    convolve({images, filters[6], wide, narrow, nullptr, true}, team);
-    convolve({images, filters[7], narrow, wide}, team);
-    for (int64_t i = 0; i < images.count; ++i) {
-      record_logits(run, wide + i * pixels * kChannelMultiple, group.begin + i, step,
-                    team.share(pixels));
-      if (run.watch.before)
-        watch_image(run, state + i * pixels * width, group.begin + i, step, team);
+    for (const auto* head = run.heads; head < run.heads + run.head_count; ++head) {
+      if (head > run.heads) team.wait();  // for those who still read the logits
+      convolve({images, head->filters[0], state, wide, nullptr, true}, team);
+      convolve({images, head->filters[1], wide, narrow, nullptr, true}, team);
+      convolve({images, head->filters[2], narrow, wide}, team);
+      for (int64_t i = 0; i < images.count; ++i) {
+        record_logits(head->readout, run.images, wide + i * pixels * kChannelMultiple,
+                      group.begin + i, step, team.share(pixels));
+      }
+    }
+    for (int64_t i = 0; run.watch.before && i < images.count; ++i) {
+      watch_image(run, state + i * pixels * width, group.begin + i, step, team);
     }
   }
   const Range mine = team.share(group_pixels * width);
@@ -90,9 +97,9 @@ inline void iterate_group(const DtRun& run, Range group, float* scratch, const C
 }
 
 inline void run_dt(const DtRun& run, int threads) {
-  const int64_t width = run.filters[0].inputs, channels = most(width, run.filters[5].outputs);
+  const int64_t width = run.filters[0].inputs, channels = most(width, head_channels(run, 0));
   const int64_t image_floats = run.images.height * run.images.width *
-                               (width + run.filters[5].outputs + run.filters[6].outputs);
+                               (width + head_channels(run, 0) + head_channels(run, 1));
   const int64_t group = ceil_div(3 * kBlockTiles, tiles_per_image(run.images));
   // Threads take whole images where they can, and then never wait for each other. Large images
   // are shared instead: one per thread would push the weights out of the last-level cache.

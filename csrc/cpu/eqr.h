@@ -69,8 +69,8 @@ class EqrWorker {
         hidden_(turned_ + block_floats(shape_)),
         queries_(hidden_ + kBlockRows * stride_for(kInnerChunk)) {}
 
-  // `head` is packed.
-  void advance(int64_t example, const float* head) const {
+  // `heads` are packed, one after the other.
+  void advance(int64_t example, const float* heads) const {
     const int64_t offset = example * shape_.positions * shape_.width;
     float *high = run_.high + offset, *low = run_.low + offset;
     int64_t stream = run_.first_stream;
@@ -82,14 +82,17 @@ class EqrWorker {
         damp(low, nullptr, example, stream++);
       }
       apply_network(of_high, high, low, nullptr);
-      const int64_t row = run_.scoring.first + step;
-      if (head && run_.scoring.terms[example] + row <= 0) {  // the burn-in lasts
+      const int64_t row = run_.head_count ? run_.scorings->first + step : 0;
+      if (run_.head_count && run_.scorings->terms[example] + row <= 0) {  // the burn-in lasts
         for (int64_t i = rows_.begin * shape_.width; i < rows_.end * shape_.width; ++i) {
           run_.total[offset + i] = 0;
         }
       }
       damp(high, run_.total ? run_.total + offset : nullptr, example, stream++);
-      if (head) score_rows(run_, head, example, row, rows_, hidden_, team_);
+      for (int64_t head = 0; head < run_.head_count; ++head) {
+        score_rows(run_, run_.scorings[head], heads + head * head_floats(run_), example, row, rows_,
+                   hidden_, team_);
+      }
       if (run_.watch.before) watch_rows(run_, example, step, rows_, team_);
     }
   }
@@ -220,23 +223,24 @@ class EqrWorker {
 inline void run_eqr(const EqrRun& run, int threads) {
   const Scratch shared(least(threads, run.examples), EqrWorker::shared_floats(run.shape));
   const Scratch own(threads, EqrWorker::private_floats(run.shape));
-  const int64_t width = run.shape.width, classes = run.scoring.classes;
-  const Scratch packed(1, width * round_up(classes, kLanes));
-  const float* head = run.scoring.head ? packed[0] : nullptr;
-  if (head) {
-    pack_matrix(packed[0], width, classes, Team{},
-                [&](int64_t k, int64_t column) { return run.scoring.head[column * width + k]; });
+  const Scratch packed(1, run.head_count * head_floats(run));
+  float* const heads = packed[0];
+  for (int64_t head = 0; head < run.head_count; ++head) {
+    const int64_t width = run.shape.width;
+    const float* weight = run.scorings[head].head;
+    pack_matrix(heads + head * head_floats(run), width, run.scorings->classes, Team{},
+                [&](int64_t k, int64_t column) { return weight[column * width + k]; });
   }
   parallel(threads, [&](Team team) {
     // Threads take whole examples, and share only those that are left over.
     const int64_t alone = run.examples / team.size * team.size;
     const Range mine = team.share(alone);
     for (int64_t example = mine.begin; example < mine.end; ++example) {
-      EqrWorker(run, shared[team.rank], own[team.rank], Team{}).advance(example, head);
+      EqrWorker(run, shared[team.rank], own[team.rank], Team{}).advance(example, heads);
     }
     team.wait();
     for (int64_t example = alone; example < run.examples; ++example) {
-      EqrWorker(run, shared[0], own[team.rank], team).advance(example, head);
+      EqrWorker(run, shared[0], own[team.rank], team).advance(example, heads);
     }
   });
 }

@@ -39,10 +39,13 @@ IMR_INLINE Verdict judge(const float* logits, int64_t classes, int64_t target, f
   return {best, behind + (odds < 1e-3f ? odds - 0.5f * odds * odds : log1pf(odds)), finite};
 }
 
+inline int64_t head_floats(const EqrRun& run) {
+  return run.head_count ? run.shape.width * round_up(run.scorings->classes, kLanes) : 0;
+}
+
 // Adds some positions of one example to its scores at `step`. `logits` is scratch.
-inline void score_rows(const EqrRun& run, const float* head, int64_t example, int64_t step,
-                       Range mine, float* logits, Team team) {
-  const EqrScoring& out = run.scoring;
+inline void score_rows(const EqrRun& run, const EqrScoring& out, const float* head, int64_t example,
+                       int64_t step, Range mine, float* logits, Team team) {
   const int64_t width = run.shape.width, cells = run.shape.positions - out.prefix;
   const int64_t columns = round_up(out.classes, kLanes), at = step * run.examples + example;
   const float scales[2] = {1.0f / most(1, out.terms[example] + step + 1), 1.0f};
@@ -79,7 +82,7 @@ inline void score_rows(const EqrRun& run, const float* head, int64_t example, in
 inline void watch_rows(const EqrRun& run, int64_t example, int64_t step, Range mine, Team team) {
   const Look look{run.watch, step, example, run.examples, team};
   const int64_t width = run.shape.width, base = example * run.shape.positions;
-  const int64_t prefix = run.scoring.prefix, first = most(mine.begin, prefix);
+  const int64_t prefix = run.scorings->prefix, first = most(mine.begin, prefix);
   look.distances(run.high + (base + first) * width, (base + first - (example + 1) * prefix) * width,
                  most(0, mine.end - first) * width);
   const int64_t at = (base + mine.begin) * width;

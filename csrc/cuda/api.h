@@ -34,12 +34,12 @@ struct Conv {
 
 struct DtRun {
   Images images;
-  Filter filters[kDtConvs];
+  Filter filters[kBlockConvs];
   uint16_t* state;
   const uint16_t* recall;  // the input's share of the recall convolution
   uint16_t* scratch;       // twice the size of the state
-  DtReadout readout;
-  int64_t steps;
+  const DtHead<Filter>* heads;
+  int64_t head_count, steps;
 };
 
 // Each throws std::runtime_error, with CUDA's own words, if it cannot launch.

@@ -51,12 +51,13 @@ void run_dt(const DtRun& run, Place place) {
     queue_conv({images, filters[2], b, a, a, true}, place);
     queue_conv({images, filters[3], a, b, nullptr, true}, place);
     queue_conv({images, filters[4], b, run.state, a, true}, place);
-    if (!run.readout.total) continue;
-    queue_conv({images, filters[5], run.state, a, nullptr, true}, place);
-    queue_conv({images, filters[6], a, b, nullptr, true}, place);
-    launch(place.bfloat16 ? readout_kernel<true> : readout_kernel<false>,
-           images.count * blocks_each, kThreads, place.stream,
-           Readout{images, filters[7].packed, b, run.readout, step, blocks_each});
+    for (const auto* head = run.heads; head < run.heads + run.head_count; ++head) {
+      queue_conv({images, head->filters[0], run.state, a, nullptr, true}, place);
+      queue_conv({images, head->filters[1], a, b, nullptr, true}, place);
+      launch(place.bfloat16 ? readout_kernel<true> : readout_kernel<false>,
+             images.count * blocks_each, kThreads, place.stream,
+             Readout{images, head->filters[2].packed, b, head->readout, step, blocks_each});
+    }
   }
 }
 

@@ -1,7 +1,7 @@
 """Many recurrent updates without gradient, with the running sum behind eq. 6."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
@@ -13,10 +13,14 @@ from imr_fast.core.watch import Watch
 
 # What a kernel scores: the path on a maze's open pixels, or each cell's likeliest class.
 Rule = Literal["pixels", "classes"]
+Head = Sequence[Tensor]  # the weights of a built-in model's head
 
 
 class Scores(NamedTuple):
-    """By step and example. `wrong` and `loss` end in an axis for the mean and the last readout."""
+    """By step and example. `wrong` and `loss` end in an axis for the mean and the last readout.
+
+    With several heads, all the examples of one come before those of the next.
+    """
 
     flags: Tensor  # int32
     wrong: Tensor  # int32: the cells that differ from the target
@@ -26,6 +30,11 @@ class Scores(NamedTuple):
     def zeros(cls, like: Tensor, *shape: int) -> "Scores":
         flags, wrong = (like.new_zeros(size, dtype=torch.int32) for size in (shape, (*shape, 2)))
         return cls(flags, wrong, like.new_zeros(*shape, 2, dtype=torch.float64))
+
+    @classmethod
+    def of_heads(cls, each: Sequence["Scores"]) -> "Scores":
+        """A copy."""
+        return cls(*(torch.cat(values, 1) for values in zip(*each, strict=True)))
 
 
 class Loop(abc.ABC):
@@ -44,6 +53,14 @@ class Loop(abc.ABC):
     def resume(self, total: Tensor | None, last: Tensor | None) -> None:
         """Go on from the sum of an earlier loop, whose buffers become this one's."""
         self.total, self.last = total, last
+
+    def add_heads(self, heads: Sequence[Head]) -> None:
+        """Before the first update: `score` these too. Every loop that has a rule can."""
+        raise NotImplementedError
+
+    def sums(self, head: int) -> tuple[Tensor | None, Tensor | None]:
+        """`total` and `last` under the loop's own head, 0, or under one that was added."""
+        return self.total, self.last
 
     def score(self, steps: int, target: Tensor, terms: Tensor) -> Scores | None:
         """Advance and score by its `rule`; or do nothing, if it has none.

@@ -170,6 +170,14 @@ class Trajectory:
         assert self.loop.last is not None and self.loop.total is not None
         return self.dynamics.readout(self.loop.last.to(self.loop.total.dtype))[0]
 
+    def read_by(self, model: Reasoner, head: int) -> tuple[Tensor, Tensor]:
+        """The mean's and the last state's logits under a head that was added to the loop."""
+        total, last = self.loop.sums(head)
+        assert total is not None and last is not None
+        dynamics = model.bind(self.x, Noise(0.0), "reference")
+        mean, _ = self.readout.mean(dynamics, total, self._depth())
+        return mean, dynamics.readout(last.to(total.dtype, copy=True))[0]
+
     def unroll(self, plan: Plan) -> Output:
         """One inner loop of Algorithm 1, with a mean of its own. It uses the trajectory up."""
         dynamics = self.dynamics

@@ -1,5 +1,6 @@
 """Examples under evaluation, which can be split and joined between windows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 from imr_fast.core import trees
 from imr_fast.core.answers import Answers
 from imr_fast.core.devices import upload
+from imr_fast.core.loop import Head, Rule
 from imr_fast.core.reasoner import device_of
 from imr_fast.data.dataset import Part
 from imr_fast.data.hashing import seeds_for
@@ -42,6 +44,7 @@ class Batch:
     is_binary: bool  # whether every target is 0 or 1
     history: History | None = None  # with early stopping
     most_confident: MostConfident | None = None
+    heads: Sequence[Head] = ()  # others that its loop scores. Such a batch stays whole
     _scorer: Scorer | None = None
 
     @classmethod
@@ -67,10 +70,15 @@ class Batch:
     def answers(self, job: Job) -> Answers:
         return Answers(job.task, self.trajectory.x, self.target)
 
+    def rule(self, job: Job) -> Rule | None:
+        """By which its loop scores, if that means the same as the job's `measure`."""
+        rule = job.rule if job.rule != "pixels" or self.is_binary else None
+        return rule if rule == self.trajectory.loop.rule else None
+
     def scorer(self, job: Job) -> Scorer:
         if self._scorer is None:
-            rule = job.rule if job.rule != "pixels" or self.is_binary else None
-            self._scorer = Scorer(job, self.trajectory, self.answers(job), rule)
+            answers, rule = self.answers(job), self.rule(job)
+            self._scorer = Scorer(job, self.trajectory, answers, rule, self.heads)
         return self._scorer
 
     def begin_window(self, job: Job) -> None:

@@ -1,7 +1,7 @@
 """Scoring both readouts at every depth: in the loop's own kernels, or many depths at a time."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from imr_fast.core import flags, trees
 from imr_fast.core.answers import Answers
-from imr_fast.core.loop import Rule
+from imr_fast.core.loop import Head, Rule
 from imr_fast.core.state import State, by_example
 from imr_fast.core.watch import Watch
 from imr_fast.engine.output import sound_rows
@@ -27,17 +27,24 @@ class Scored(NamedTuple):
 
 
 class Scorer:
-    """Advances a trajectory. A loop that knows the `rule` scores by itself."""
+    """Advances a trajectory. Given its own `rule`, the loop scores by itself, and `heads` too."""
 
     def __init__(
-        self, job: Job, trajectory: Trajectory, answers: Answers, rule: Rule | None
+        self,
+        job: Job,
+        trajectory: Trajectory,
+        answers: Answers,
+        rule: Rule | None,
+        heads: Sequence[Head] = (),
     ) -> None:
         self.answers, self._job, self._trajectory = answers, job, trajectory
-        self.is_fused = rule is not None and trajectory.loop.rule == rule
-        # A kernel sums the loss, and of classes every example counts alike.
-        self._cells = (
-            by_example(answers.scored).sum(1, True).clamp(min=1) if rule == "classes" else 1
-        )
+        self.is_fused = rule is not None
+        if heads:
+            trajectory.loop.add_heads(heads)
+        self._cells: Tensor | int = 1
+        if rule == "classes":  # a kernel sums the loss, and every example counts alike
+            cells = by_example(answers.scored).sum(1, True).clamp(min=1)
+            self._cells = cells.repeat(1 + len(heads), 1)
         self._predictions: Tensor | None = None  # (2, batch, ...)
         self._repeated: dict[int, Answers] = {}
 

@@ -1,5 +1,6 @@
 """Advancing a batch by one window. All of it is queued on the device, and nothing is read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,8 +54,8 @@ class Window:
     limit: Tensor | None  # the logits of the window's own mean
 
 
-def advance(job: Job, batch: Batch, steps: int, known: dict[str, Tensor] | None = None) -> Window:
-    """`known` are figures from elsewhere, which go to the host with the window's own."""
+def _run(job: Job, batch: Batch, steps: int) -> tuple[Scored, dict[str, Tensor], float]:
+    """The scores, the figures of the state, and the distance that counts as a return."""
     options = job.options
     batch.begin_window(job)
     with unread():
@@ -65,7 +66,7 @@ def advance(job: Job, batch: Batch, steps: int, known: dict[str, Tensor] | None 
     watched = max(0, steps - max(0, left - max(RESIDUAL_WINDOW, options.window)))
     watched = steps if options.stops or options.max_confidence else watched
 
-    figures = dict(known or {})
+    figures: dict[str, Tensor] = {}
     scores, tolerance = scorer.run(steps - watched), 0.0
     if watched:
         close = min(watched, CONVERGENCE_WINDOW) if options.restarts > 1 else 0
@@ -78,14 +79,21 @@ def advance(job: Job, batch: Batch, steps: int, known: dict[str, Tensor] | None 
             figures |= logits_watch.figures()
         figures["distances"] = scorer.watch.distances(watched)
         tolerance = max(1e-4, 4 * torch.finfo(scorer.watch.before.dtype).eps)
-    scored: Scored = trees.join(scores)
-    figures |= scored._asdict()
+    return trees.join(scores), figures, tolerance
 
-    logits, can_end = {}, options.stops or options.max_confidence or left == steps
+
+def advance(job: Job, batch: Batch, steps: int, known: dict[str, Tensor] | None = None) -> Window:
+    """`known` are figures from elsewhere, which go to the host with the window's own."""
+    scored, figures, tolerance = _run(job, batch, steps)
+    figures |= scored._asdict() | (known or {})
+    options, scorer, trajectory = job.options, batch.scorer(job), batch.trajectory
+
+    logits, is_deep = {}, trajectory.depths.max() == options.depth
+    can_end = options.stops or options.max_confidence or is_deep
     # A fused loop flags its own overflows, so it needs no look at the state before the end.
     if can_end or not scorer.is_fused:
         mean, halt = trajectory.mean()
-        scored.flags[-1] |= NON_FINITE * ~finite_rows(mean, loop.state)
+        scored.flags[-1] |= NON_FINITE * ~finite_rows(mean, trajectory.state)
         logits = {"mean": mean, "last": trajectory.last_logits().clone()}
         if options.halt and halt is not None:
             figures["halted"] = (halt > 0)[None]
@@ -101,6 +109,23 @@ def advance(job: Job, batch: Batch, steps: int, known: dict[str, Tensor] | None 
     limit = None if batch.history is None else batch.history.logits[0]
     backend, block = trajectory.dynamics.backend, Block.of(figures)
     return Window(batch.tracks, steps, backend, tolerance, block, scorer.answers, logits, limit)
+
+
+def advance_heads(
+    jobs: Sequence[Job], batch: Batch, steps: int, tracks: Sequence[list[Track]]
+) -> list[Window]:
+    """`advance` for each job and its tracks, where the batch has the later jobs' `heads`."""
+    scored, figures, tolerance = _run(jobs[0], batch, steps)
+    trajectory, answers, windows = batch.trajectory, batch.scorer(jobs[0]).answers, []
+    for head, (job, own) in enumerate(zip(jobs, tracks, strict=True)):
+        mine, logits = Scored(*(values.split(len(batch), 1)[head] for values in scored)), {}
+        if trajectory.depths.max() == job.options.depth:
+            with unread():
+                logits["mean"], logits["last"] = trajectory.read_by(job.model, head)
+            mine.flags[-1] |= NON_FINITE * ~finite_rows(logits["mean"], trajectory.state)
+        backend, block = trajectory.dynamics.backend, Block.of(figures | mine._asdict())
+        windows.append(Window(own, steps, backend, tolerance, block, answers, logits, None))
+    return windows
 
 
 class _LogitsWatch:

@@ -8,17 +8,23 @@ using namespace imr;
 
 cuda::Filter filter() { return {Tensor{}, number(), number()}; }
 
-int main(int, char** words) {
+constexpr int kPlaceWords = 3;
+
+int main(int count, char** words) {
   next_word = words + 2;
   if (!strcmp(words[1], "conv")) {
     const cuda::Conv conv{images(), filter(), Tensor{}, Tensor{}, Tensor{}, number() != 0};
     cuda::conv(conv, place());
   } else {
-    const cuda::DtRun run{
-        images(), {filter(), filter(), filter(), filter(), filter(), filter(), filter(), filter()},
-        Tensor{}, Tensor{},
-        Tensor{}, readout(),
-        number()};
+    cuda::DtRun run{images(), {filter(), filter(), filter(), filter(), filter()},
+                    Tensor{}, Tensor{},
+                    Tensor{}, nullptr,
+                    0,        number()};
+    std::vector<DtHead<cuda::Filter>> heads;
+    while (words + count - next_word > kPlaceWords) {
+      heads.push_back({{filter(), filter(), filter()}, readout()});
+    }
+    run.heads = heads.data(), run.head_count = heads.size();
     cuda::run_dt(run, place());
   }
   write_tensors();

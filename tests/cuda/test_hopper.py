@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import imr_fast
 from imr_fast.core import flags
+from imr_fast.core.loop import Scores
 from imr_fast.core.noise import Noise
 from imr_fast.errors import BackendError
 from imr_fast.kernels import dt, native
@@ -209,15 +210,16 @@ def other_heads(problem, count):
 )
 def test_several_heads_ride_one_trajectory(device, width, count):
     problem = Problem(device, width, (2, 5, 7), tile=128)
-    heads = other_heads(problem, count)
+    heads = other_heads(problem, count - 1)
 
     def totals(kernels, state):
         if isinstance(kernels, HopperKernels):
-            loop = kernels.loop_with_heads(state, heads)
-            loop.score_heads(1, problem.target, torch.tensor(0))
-            return dict(enumerate(loop.totals))
+            loop = kernels.loop(state)
+            loop.add_heads(heads)
+            loop.score(1, problem.target, torch.tensor(0))
+            return {head: loop.sums(head)[0] for head in range(count)}
         state, found = kernels.step(state, 0), {}
-        for index, head in enumerate(heads):
+        for index, head in enumerate([kernels.weights[5:], *heads]):
             kernels.weights[5:] = head
             found[index] = kernels.head(state)
         return found
@@ -229,8 +231,10 @@ def test_several_heads_ride_one_trajectory(device, width, count):
 @pytest.mark.slow
 def test_wrong_pixels_and_losses_with_a_burn_in(device, monkeypatch):
     problem = Problem(device, 8, (2, 15, 19))  # two blocks score each image
-    heads = other_heads(problem, 2)
-    stepwise, loop = (problem.ours().loop_with_heads(problem.state, heads) for _ in range(2))
+    heads = other_heads(problem, 1)
+    stepwise, loop = (problem.ours().loop(problem.state) for _ in range(2))
+    for each in (stepwise, loop):
+        each.add_heads(heads)
     lasts = []
     for _ in range(4):
         stepwise.advance(1)
@@ -240,7 +244,7 @@ def test_wrong_pixels_and_losses_with_a_burn_in(device, monkeypatch):
     # The second example is as if new, so its sum must forget that first step.
     terms = torch.tensor([1, 0]) - torch.tensor([[0], [2]])
     monkeypatch.setattr(loop, "_parts", lambda steps: [range(1), range(1, steps)])
-    scores = loop.score_heads(3, problem.target, terms)
+    scores = Scores(*(each.unflatten(1, (2, 2)) for each in loop.score(3, problem.target, terms)))
 
     before = [lasts[0], lasts[0]]
     for step, last in enumerate(lasts[1:]):
@@ -309,9 +313,9 @@ def test_a_nan_comes_through_and_stays_in_its_example(device, dtype):
     problem = Problem(device, 20, (3, 4, 4), dtype)
     problem.state[1, 7, 3, 3] = torch.nan
     loop = problem.ours().loop(problem.state)
-    scores = loop.score_heads(1, problem.target, torch.tensor(0))
-    assert (scores.flags[0, 0] & flags.NON_FINITE).tolist() == [0, flags.NON_FINITE, 0]
-    for found in (loop.state, loop.total, scores.loss[0, 0]):
+    scores = loop.score(1, problem.target, torch.tensor(0))
+    assert (scores.flags[0] & flags.NON_FINITE).tolist() == [0, flags.NON_FINITE, 0]
+    for found in (loop.state, loop.total, scores.loss[0]):
         assert found.isnan().flatten(1).any(1).tolist() == [False, True, False]
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from imr_fast.core.loop import Loop, Scores
 from imr_fast.core.watch import Watch
 from imr_fast.kernels import native
-from imr_fast.kernels.dt.native import NativeKernels, NativeLoop, Readout, scoring
+from imr_fast.kernels.dt.native import NativeKernels, NativeLoop, Readout
 
 
 def _empty(*shape: int) -> Tensor:
@@ -37,9 +37,12 @@ class CpuKernels(NativeKernels):
         self._build.pack_filter(weight.contiguous(), inputs, outputs, packed, threads)
         return packed
 
+    def described(self, packed: Tensor) -> tuple[Tensor, int, int]:
+        return packed, packed.shape[1], packed.shape[2]
+
     def convolve(self, h: Tensor, packed: Tensor, add: Tensor | None, relu: bool) -> Tensor:
         out = _empty(*h.shape[:3], packed.shape[2])
-        described = (packed, *packed.shape[1:])
+        described = self.described(packed)
         self._build.conv(h.shape[:3], described, h, out, add, relu, torch.get_num_threads())
         return out
 
@@ -53,11 +56,11 @@ class CpuKernels(NativeKernels):
         return out.permute(3, 2, 0, 1)[: grad.shape[1], : h.shape[1]]
 
     def iterate(
-        self, state: Tensor, recall: Tensor, readout: Readout, steps: int, watch: Any = None
+        self, state: Tensor, recall: Tensor, readouts: list[Readout], steps: int, watch: Any = None
     ) -> None:
-        filters = [(packed, *packed.shape[1:]) for packed in map(self.filter, range(8))]
-        rest = steps, watch or native.watching(None), torch.get_num_threads()
-        self._build.run_dt(state.shape[:3], filters, state, recall, readout, *rest)
+        block, heads = self.network(readouts)
+        rest = watch or native.watching(None), torch.get_num_threads()
+        self._build.run_dt(state.shape[:3], block, state, recall, steps, heads, *rest)
 
     def own_loop(self, state: Tensor) -> Loop:
         # A watch's buffers have no padding.
@@ -66,14 +69,11 @@ class CpuKernels(NativeKernels):
 
 class _WatchingLoop(NativeLoop):
     def score_watched(self, steps: int, target: Tensor, terms: Tensor, watch: Watch) -> Scores:
-        scores, target = Scores.zeros(target, steps, len(target)), target.byte().contiguous()
         if watch.sums and watch.observed is None:
             watch.observed = watch.norms.new_zeros(len(target), 2, *target.shape[1:])
         # The kernel takes the state's mean channels-last, as the watch has laid it out.
         seen = copy.copy(watch)
         seen.sums = [total.permute(0, 2, 3, 1) for total in watch.sums]
-        for part in self._parts(steps):
-            scored = scoring(part, target, terms.long(), scores)
-            self._run(len(part), True, scored, native.watching(seen, part.start))
+        scores = self._score(steps, target, terms, lambda at: (native.watching(seen, at.start),))
         watch.row += steps
         return scores

@@ -19,10 +19,6 @@ def _place(like: Tensor) -> Iterator[tuple[int, int, bool]]:
         yield like.device.index, stream, like.dtype == torch.bfloat16
 
 
-def _described(packed: Tensor) -> tuple[Tensor, int, int]:
-    return packed, packed.shape[3], packed.shape[0]
-
-
 class CudaKernels(NativeKernels):
     multiple = 32
 
@@ -34,15 +30,18 @@ class CudaKernels(NativeKernels):
     def pack(self, weight: Tensor) -> Tensor:
         return weight.permute(0, 2, 3, 1).contiguous()
 
+    def described(self, packed: Tensor) -> tuple[Tensor, int, int]:
+        return packed, packed.shape[3], packed.shape[0]
+
     def convolve(self, h: Tensor, packed: Tensor, add: Tensor | None, relu: bool) -> Tensor:
         out = h.new_empty(*h.shape[:3], len(packed))
         with _place(h) as place:
-            native.cuda_build().conv(h.shape[:3], _described(packed), h, out, add, relu, place)
+            native.cuda_build().conv(h.shape[:3], self.described(packed), h, out, add, relu, place)
         return out
 
-    def iterate(self, state: Tensor, recall: Tensor, readout: Readout, steps: int) -> None:
-        filters = [_described(self.filter(index)) for index in range(8)]
+    def iterate(self, state: Tensor, recall: Tensor, readouts: list[Readout], steps: int) -> None:
+        block, heads = self.network(readouts)
         with _place(state) as place:
             native.cuda_build().run_dt(
-                state.shape[:3], filters, state, recall, self._scratch, readout, steps, place
+                state.shape[:3], block, state, recall, self._scratch, steps, heads, place
             )

@@ -79,7 +79,6 @@ class HopperKernels(Kernels):
         self.layout = Layout(x, tile)
         self.patches = self.layout.patches()
         self._of_patches = weights[0][:, self.width :].detach().to(x.dtype)
-        self._filters: dict[tuple[int, bool], Filter] = {}
 
     def _padded(self, index: int) -> Tensor:
         weight = self.weights[index].detach().to(self.x.dtype)
@@ -106,12 +105,6 @@ class HopperKernels(Kernels):
         # Noise enters between the block and the head, where the native loop does not stop.
         if self.noise.scale:
             return super().loop(state)
-        return self.loop_with_heads(state, [self.weights[5:]])
-
-    def loop_with_heads(self, state: Tensor, heads: Sequence[Sequence[Tensor]]) -> HopperLoop:
-        """One trajectory without noise, read by several heads of three weights each."""
-        if self.noise.scale:
-            raise ValueError("the Hopper loop adds no noise")
         block = Block(
             filters=[self.filter(layer.weight) for layer in _STEP],
             recall=self._padded(0),
@@ -119,7 +112,7 @@ class HopperKernels(Kernels):
             patches=self.patches,
             open=(self.x != 0).any(1).contiguous(),
         )
-        return HopperLoop(self.layout, block, heads, state)
+        return HopperLoop(self.layout, block, self.weights[5:], state)
 
 
 class _Layers(torch.autograd.Function):

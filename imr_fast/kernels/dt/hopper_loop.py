@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from imr_fast.core.loop import Loop, Scores
+from imr_fast.core.loop import Head, Loop, Scores
 from imr_fast.kernels import native
 from imr_fast.kernels.dt import cuda
 from imr_fast.kernels.dt.hopper_layout import COLUMNS, Filter, Layout, pack, widened
@@ -33,10 +33,14 @@ class HopperLoop(Loop):
     totals: Tensor | None = None
     lasts: Tensor | None = None
 
-    def __init__(
-        self, layout: Layout, block: Block, heads: Sequence[Sequence[Tensor]], state: Tensor
-    ) -> None:
-        self._layout, self._block, self._heads, self._shape = layout, block, len(heads), state.shape
+    def __init__(self, layout: Layout, block: Block, head: Head, state: Tensor) -> None:
+        self._layout, self._block, self._shape = layout, block, state.shape
+        self._state, self._weights = layout.to_planes(state, len(block.recall)), [head]
+        self.add_heads(())
+
+    def add_heads(self, heads: Sequence[Head]) -> None:
+        self._weights = heads = [*self._weights, *heads]
+        layout, block, self._heads = self._layout, self._block, len(heads)
         width = len(block.recall)
         firsts, seconds, thirds = (
             torch.cat([head[layer].detach() for head in heads]).to(block.recall.dtype)
@@ -52,7 +56,6 @@ class HopperLoop(Loop):
         self._seconds = pack(seconds, columns=8).packed
         self._thirds = thirds.float().permute(0, 2, 3, 1).contiguous()
 
-        self._state = layout.to_planes(state, width)
         self._scratch = layout.zeros(max(width, 8 * len(heads)))
         self._recalled = layout.zeros(width + HEAD_CHANNELS * len(heads))
         layout.conv(self._state, block.filters[0], patches=block.patches, out=self._recalled)
@@ -70,19 +73,20 @@ class HopperLoop(Loop):
             self.totals, self.lasts = (t.float().contiguous().view(shape) for t in (total, last))
             self.total, self.last = self.totals[0], self.lasts[0]
 
+    def sums(self, head: int) -> tuple[Tensor | None, Tensor | None]:
+        assert self.totals is not None and self.lasts is not None
+        return self.totals[head], self.lasts[head]
+
     def advance(self, steps: int, *, average: bool = True) -> None:
         for part in self._parts(steps):
             self._run(len(part), average, UNSCORED)
 
     def score(self, steps: int, target: Tensor, terms: Tensor) -> Scores:
-        return Scores(*(values[:, 0] for values in self.score_heads(steps, target, terms)))
-
-    def score_heads(self, steps: int, target: Tensor, terms: Tensor) -> Scores:
-        """By step, head and example. Each head may have its own `terms`, and so its burn-in."""
+        """Each head may have its own row of `terms`, and so its burn-in."""
         if target.shape != self._block.open.shape:
             raise ValueError(f"target must be {self._block.open.shape}, not {target.shape}")
         target = target.to(self._state.device, torch.uint8).contiguous()
-        scores = Scores.zeros(target, steps, self._heads, len(target))
+        scores = Scores.zeros(target, steps, self._heads * len(target))
         terms = terms.to(target.device, torch.int64).expand(self._heads, len(target))
         for part in self._parts(steps):
             self._run(len(part), True, scoring(part, target, terms, scores))

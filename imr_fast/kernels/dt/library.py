@@ -1,11 +1,12 @@
 """Deep Thinking on the library's convolutions, with our running sum and scoring after them."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from imr_fast.core.loop import Loop, Scores
+from imr_fast.core.loop import Head, Loop, Scores
 from imr_fast.kernels import graphs
 from imr_fast.kernels.dt.reference import Kernels
 from imr_fast.kernels.variants import Lazy
@@ -14,18 +15,19 @@ from imr_fast.kernels.variants import Lazy
 class CudnnKernels(Kernels):
     """Without gradient, cuDNN adds the residual and applies the ReLU within the convolution."""
 
-    @functools.cached_property
-    def _filters(self) -> list[Tensor]:
-        layout = torch.channels_last
-        return [w.detach().to(self.x.dtype).contiguous(memory_format=layout) for w in self.weights]
+    def _filter(self, index: int) -> Tensor:
+        if index not in self._filters:
+            weight = self.weights[index].detach().to(self.x.dtype)
+            self._filters[index] = weight.contiguous(memory_format=torch.channels_last)
+        return self._filters[index]
 
     def conv(self, index: int, h: Tensor, add: Tensor | None = None, relu: bool = True) -> Tensor:
         if torch.is_grad_enabled() or not relu:
             return super().conv(index, h, add, relu)
         geometry = ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation, groups
         if add is None:
-            return torch.cudnn_convolution_relu(h, self._filters[index], None, *geometry)
-        return torch.cudnn_convolution_add_relu(h, self._filters[index], add, 1.0, None, *geometry)
+            return torch.cudnn_convolution_relu(h, self._filter(index), None, *geometry)
+        return torch.cudnn_convolution_add_relu(h, self._filter(index), add, 1.0, None, *geometry)
 
 
 class ScoredKernels(Kernels):
@@ -44,12 +46,27 @@ class _ScoredLoop(Loop):
     def __init__(self, kernels: Kernels, state: Tensor) -> None:
         self._kernels = kernels
         self.state = state.detach().clone(memory_format=torch.channels_last)
-        self._taps = kernels.weights[7].detach().float().permute(0, 2, 3, 1).contiguous()
         self._open = (kernels.x != 0).any(1).to(torch.uint8).contiguous()
         self._target = torch.zeros_like(self._open)
         self._terms = state.new_ones(len(state), dtype=torch.int64)
-        self._newest = Scores.zeros(state, len(state))
+        self._added: list[tuple[Tensor, Tensor]] = []
+        self.add_heads(())
         self.resume(None, None)
+
+    def _new_sums(self) -> tuple[Tensor, Tensor]:
+        batch, _, height, width = self.state.shape
+        total = self.state.new_zeros(batch, 2, height, width, dtype=torch.float32)
+        return total, torch.zeros_like(total)
+
+    def add_heads(self, heads: Sequence[Head]) -> None:
+        self._kernels = kernels = self._kernels.with_heads(heads)
+        self._added += [self._new_sums() for _ in heads]
+        thirds = (kernels.weights[places[2]].detach() for places in kernels.heads)
+        self._taps = [weight.float().permute(0, 2, 3, 1).contiguous() for weight in thirds]
+        self._newest = Scores.zeros(self.state, len(kernels.heads) * len(self.state))
+
+    def sums(self, head: int) -> tuple[Tensor | None, Tensor | None]:
+        return self._added[head - 1] if head else (self.total, self.last)
 
     def resume(self, total: Tensor | None, last: Tensor | None) -> None:
         self.total, self.last = (t if t is None else t.float().contiguous() for t in (total, last))
@@ -57,15 +74,13 @@ class _ScoredLoop(Loop):
 
     def advance(self, steps: int, *, average: bool = True) -> None:
         if average and steps and self.total is None:
-            batch, _, height, width = self.state.shape
-            self.total = self.state.new_zeros(batch, 2, height, width, dtype=torch.float32)
-            self.last = torch.zeros_like(self.total)
+            self.total, self.last = self._new_sums()
         self._graphs[average].run(functools.partial(self._step, average), steps)
 
     def score(self, steps: int, target: Tensor, terms: Tensor) -> Scores:
         self._target.copy_(target)
         self._terms.copy_(terms)
-        scores = Scores.zeros(target, steps, len(target))
+        scores = Scores.zeros(target, steps, len(self._newest.flags))
         for rows in zip(*scores, strict=True):
             self.advance(1)
             for row, newest in zip(rows, self._newest, strict=True):
@@ -78,9 +93,12 @@ class _ScoredLoop(Loop):
         state = kernels.step(self.state, 0)
         # A graph needs the state in one place. A large one is not worth the copy.
         self.state = self.state.copy_(state) if graphs.pays(state) else state
-        if average:
-            hidden = kernels.conv(6, kernels.conv(5, state))
-            known = self._open, self._target, self._terms
-            sums = self.total, self.last, *known, *(values.zero_() for values in self._newest)
-            Lazy("dt.readout:read_out")(hidden, self._taps, sums)
-            self._terms += 1
+        if not average:
+            return
+        known = self._open, self._target, self._terms
+        newest = [values.zero_().split(len(state)) for values in self._newest]
+        for head, (first, second, _) in enumerate(kernels.heads):
+            hidden = kernels.conv(second, kernels.conv(first, state))
+            sums = *self.sums(head), *known, *(values[head] for values in newest)
+            Lazy("dt.readout:read_out")(hidden, self._taps[head], sums)
+        self._terms += 1

@@ -1,7 +1,7 @@
 """What the CPU and CUDA kernels share: padded channels-last buffers, the loop and the gradient."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
-from imr_fast.core.loop import Loop, Scores
-from imr_fast.core.noise import Noise
+from imr_fast.core.loop import Head, Loop, Scores
 from imr_fast.kernels import native
 from imr_fast.kernels.dt.reference import Kernels
 
@@ -31,10 +30,6 @@ class NativeKernels(Kernels, abc.ABC):
 
     multiple: ClassVar[int]  # channels are padded with zeros to a multiple of this
 
-    def __init__(self, backend: str, weights: Sequence[Tensor], x: Tensor, noise: Noise) -> None:
-        super().__init__(backend, weights, x, noise)
-        self._filters: dict[tuple[int, bool], Tensor] = {}
-
     @abc.abstractmethod
     def pack(self, weight: Tensor) -> Tensor:
         """A padded (outputs, inputs, 3, 3) weight in the kernel's layout."""
@@ -44,8 +39,20 @@ class NativeKernels(Kernels, abc.ABC):
         """One convolution of padded (batch, height, width, channels) tensors."""
 
     @abc.abstractmethod
-    def iterate(self, state: Tensor, recall: Tensor, readout: Readout, steps: int) -> None:
-        """`steps` iterations in place on padded tensors."""
+    def iterate(self, state: Tensor, recall: Tensor, readouts: list[Readout], steps: int) -> None:
+        """`steps` iterations in place on padded tensors, with a readout for each head, or none."""
+
+    @abc.abstractmethod
+    def described(self, packed: Tensor) -> tuple[Tensor, int, int]:
+        """With its input and output channels."""
+
+    def network(self, readouts: list[Readout]) -> tuple[list[Any], list[Any]]:
+        """The block's filters, and the heads' with their readouts, as `run_dt` takes them."""
+        block, *heads = (
+            [self.described(self.filter(index)) for index in places]
+            for places in (range(5), *self.heads[: len(readouts)])
+        )
+        return block, list(zip(heads, readouts, strict=True))
 
     def weight_gradient(self, h: Tensor, grad: Tensor) -> Tensor:
         return conv2d_weight(h, (grad.shape[1], h.shape[1], 3, 3), grad, padding=1)
@@ -129,26 +136,45 @@ class NativeLoop(Loop):
         self._recall = kernels.padded(kernels.recall)
         self._open = (kernels.x != 0).any(1).contiguous()
         self.state = _unpadded(self._state, kernels.width)
+        self._added: list[tuple[Tensor, Tensor]] = []
+
+    def _new_sums(self) -> tuple[Tensor, Tensor]:
+        batch, height, width, _ = self._state.shape
+        total = self._state.new_zeros(batch, 2, height, width, dtype=torch.float32)
+        return total, torch.zeros_like(total)
+
+    def add_heads(self, heads: Sequence[Head]) -> None:
+        self._kernels = self._kernels.with_heads(heads)
+        self._added += [self._new_sums() for _ in heads]
+
+    def sums(self, head: int) -> tuple[Tensor | None, Tensor | None]:
+        return self._added[head - 1] if head else (self.total, self.last)
 
     def advance(self, steps: int, *, average: bool = True) -> None:
         for part in self._parts(steps):
-            self._run(len(part), average, UNSCORED)
+            self._run(len(part), [UNSCORED] * len(self._kernels.heads) if average else [])
 
     def score(self, steps: int, target: Tensor, terms: Tensor) -> Scores:
-        scores, target = Scores.zeros(target, steps, len(target)), target.byte().contiguous()
+        return self._score(steps, target, terms, lambda _: ())
+
+    def _score(
+        self, steps: int, target: Tensor, terms: Tensor, more: Callable[[range], tuple[Any, ...]]
+    ) -> Scores:
+        """`more` gives each call's further arguments to `iterate`."""
+        scores = [Scores.zeros(target, steps, len(target)) for _ in self._kernels.heads]
+        target = target.byte().contiguous()
         for part in self._parts(steps):
-            self._run(len(part), True, scoring(part, target, terms.long(), scores))
-        return scores
+            scored = [scoring(part, target, terms.long(), each) for each in scores]
+            self._run(len(part), scored, *more(part))
+        return Scores.of_heads(scores) if scores[1:] else scores[0]
 
     def _parts(self, steps: int) -> list[range]:
         # A GPU call only queues work, so it need not be cut short for Ctrl-C as often.
         flops = 90 * self._state.shape[3] * self._state.numel()
         return native.split_steps(steps, flops / (1000 if self._state.is_cuda else 1))
 
-    def _run(self, steps: int, average: bool, scored: Readout, *more: Any) -> None:
-        if average and self.total is None:
-            batch, height, width, _ = self._state.shape
-            self.total = self._state.new_zeros(batch, 2, height, width, dtype=torch.float32)
-            self.last = torch.zeros_like(self.total)
-        readout = (self.total if average else None, self.last, self._open, *scored)
-        self._kernels.iterate(self._state, self._recall, readout, steps, *more)
+    def _run(self, steps: int, scored: list[Readout], *more: Any) -> None:
+        if scored and self.total is None:
+            self.total, self.last = self._new_sums()
+        readouts = [(*self.sums(head), self._open, *each) for head, each in enumerate(scored)]
+        self._kernels.iterate(self._state, self._recall, readouts, steps, *more)

@@ -1,12 +1,14 @@
 """Deep Thinking's recurrent block (eq. 20) and head (eq. 21) in plain PyTorch."""
 
+import copy
 from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imr_fast.core.loop import Loop, PlainLoop
+from imr_fast.core.loop import Head, Loop, PlainLoop
 from imr_fast.core.noise import Noise
 from imr_fast.kernels.noise import normal
 from imr_fast.kernels.sums import adder
@@ -25,6 +27,18 @@ class Kernels:
         # The input's share of the recall convolution does not change with depth.
         self.recall = F.conv2d(x, weights[0][:, self.width :].to(x.dtype), padding=1)
         self.recall = self.recall.contiguous(memory_format=torch.channels_last)
+        self._filters: dict[Any, Any] = {}  # weights in a variant's layout
+
+    def with_heads(self, heads: Sequence[Head]) -> Self:
+        other = copy.copy(self)
+        other.weights = [*self.weights, *(weight for head in heads for weight in head)]
+        other._filters = dict(self._filters)
+        return other
+
+    @property
+    def heads(self) -> list[range]:
+        """Each head's places among the weights."""
+        return [range(first, first + 3) for first in range(5, len(self.weights), 3)]
 
     def conv(self, index: int, h: Tensor, add: Tensor | None = None, relu: bool = True) -> Tensor:
         h = F.conv2d(h, self.weights[index].to(h.dtype), padding=1)

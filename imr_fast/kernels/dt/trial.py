@@ -1,7 +1,7 @@
 """Deep Thinking on scratch tensors, for the check at first use."""
 
 import itertools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -63,9 +63,18 @@ def looping(choice: Choice, scratch: Scratch) -> Trial:
             2.0 - (close & (found.flags[1] == expected) & (found.wrong[1, :, 0] == wrong)).float()
         )
 
+    def of_third_head() -> Tensor:
+        """Its logits are the opposite of the others'."""
+        other, head = kernels.loop(state), weights[5:]
+        if other.rule is None:
+            return -loop.total
+        other.add_heads([head, [*head[:2], -head[2]]])
+        other.score(1, is_open.long(), x.new_zeros(len(x), dtype=torch.int64))
+        return cast(Tensor, other.sums(2)[0])
+
     def results() -> list[Tensor]:
         loop.advance(1)
-        return [loop.total.clone(), loop.state.clone(), scores_rightly()]
+        return [loop.total.clone(), loop.state.clone(), of_third_head(), scores_rightly()]
 
     return Trial(lambda: loop.advance(4), results, replayable=False)
 

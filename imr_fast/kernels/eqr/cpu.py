@@ -1,5 +1,7 @@
 """EqR's steps without gradient on the kernels of csrc/cpu."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -24,19 +26,24 @@ class CpuLoop(ScoringLoop):
         self._flops = 2 * batch * positions * (network.low_updates + 1) * per_position
 
     def run(self, steps: int, total: Tensor | None) -> None:
-        self._run(steps, total, (*[None] * 7, 0, 0), None)
+        self._run(steps, total, [], None)
 
-    def run_scored(self, steps: int, tally: Tally, watch: Watch | None) -> None:
-        tensors = tally.head, tally.target, tally.predictions, tally.terms, *tally.scores
-        sizes = len(tally.head), tally.high.shape[1] - tally.target.shape[1]
-        self._run(steps, tally.total, (*tensors, *sizes), watch)
+    def run_scored(self, steps: int, tallies: Sequence[Tally], watch: Watch | None) -> None:
+        first = tallies[0]
+        sizes = len(first.head), first.high.shape[1] - first.target.shape[1]
+        scorings = [(t.head, t.target, t.predictions, t.terms, *t.scores, *sizes) for t in tallies]
+        self._run(steps, first.total, scorings, watch)
         if watch is not None:
             watch.row += steps
 
     def _run(
-        self, steps: int, total: Tensor | None, scoring: tuple[object, ...], watch: Watch | None
+        self,
+        steps: int,
+        total: Tensor | None,
+        scorings: Sequence[tuple[object, ...]],
+        watch: Watch | None,
     ) -> None:
-        """`scoring` is EqrScoring of csrc/cpu/api.h, without its last field."""
+        """Each scoring is EqrScoring of csrc/cpu/api.h, without its last field."""
         net = self.network
         for part in native.split_steps(steps, self._flops):
             self._build.run_eqr(
@@ -55,7 +62,7 @@ class CpuLoop(ScoringLoop):
                 net.damping,
                 net.eps,
                 net.noise.scale,
-                (*scoring, part.start),
+                [(*scoring, part.start) for scoring in scorings],
                 native.watching(watch, part.start),
                 torch.get_num_threads(),
             )

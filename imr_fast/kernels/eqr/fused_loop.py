@@ -1,6 +1,6 @@
 """EqR's steps without gradient, from the chosen variant of each operation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import pairwise
 
@@ -45,7 +45,7 @@ class FusedLoop(ScoringLoop):
         )
         self._no_total = high.new_empty(1, dtype=torch.float32)
         self._graphs = {average: Replayed(high) for average in (False, True)}
-        self._scored: tuple[Tally, Watch | None, Replayed] | None = None
+        self._scored: tuple[Sequence[Tally], Watch | None, Replayed] | None = None
 
     def _mixer(self, plan: str, work: Workspace, layers: list[list[Tensor]]) -> Layers:
         built = [
@@ -75,15 +75,16 @@ class FusedLoop(ScoringLoop):
     def run(self, steps: int, total: Tensor | None) -> None:
         self._graphs[total is not None].run(partial(self.step, total), steps)
 
-    def run_scored(self, steps: int, tally: Tally, watch: Watch | None) -> None:
-        if self._scored is None or self._scored[0] is not tally or self._scored[1] is not watch:
-            self._scored = tally, watch, Replayed(tally.high)
-            self._score = self._choose().build(tally)
+    def run_scored(self, steps: int, tallies: Sequence[Tally], watch: Watch | None) -> None:
+        if self._scored is None or self._scored[0] is not tallies or self._scored[1] is not watch:
+            self._scored = tallies, watch, Replayed(self.state[0])
+            self._scorers = [*map(self._choose().build, tallies)]
 
         def scored_step() -> None:
-            self.step(tally.total)
-            self._score()
-            tally.row.add_(1)
+            self.step(tallies[0].total)
+            for score in self._scorers:
+                score()
+            tallies[0].row.add_(1)
             if watch is not None:
                 watch.look(self)
 

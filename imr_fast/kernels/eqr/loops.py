@@ -2,12 +2,12 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from imr_fast.core.loop import Loop, Scores
+from imr_fast.core.loop import Head, Loop, Scores
 from imr_fast.core.noise import START_STREAMS
 from imr_fast.core.state import wide
 from imr_fast.core.watch import Watch
@@ -48,19 +48,40 @@ class InPlaceLoop(Loop):
 
 
 class ScoringLoop(InPlaceLoop):
-    """It can also apply the head after each update, and score both readouts."""
+    """It can also apply heads after each update, and score both readouts."""
 
-    _tally: Tally | None = None
-    _scored_to = -1  # the depth of the tally's predictions
+    _tallies: Sequence[Tally] = ()  # one for each head
+    _scored_to = -1  # the depth of their predictions
 
     def take_head(self, head: Tensor, choose: Callable[[], Choice]) -> None:
         """`choose` picks the scoring's variant, which is checked only if it is needed."""
-        self._head, self._choose = head.detach(), choose
+        self._heads, self._choose = [head.detach()], choose
         self.rule = "classes" if len(head) <= MOST_CLASSES else None
 
+    def add_heads(self, heads: Sequence[Head]) -> None:
+        self._heads += [weight.detach() for (weight,) in heads]
+
     @abc.abstractmethod
-    def run_scored(self, steps: int, tally: Tally, watch: Watch | None) -> None:
-        """Take `steps` updates in place, for the tally's rows from 0."""
+    def run_scored(self, steps: int, tallies: Sequence[Tally], watch: Watch | None) -> None:
+        """Take `steps` updates in place, for the rows from 0 of each tally's scores."""
+
+    def _new_tallies(self, rows: int, target: Tensor, terms: Tensor) -> list[Tally]:
+        """They share all that does not depend on the head."""
+        high, total, row = self.state[0], self._sum(), terms.new_zeros(1)
+        known, ahead = (terms.new_empty(each.shape) for each in (target, terms))
+        return [
+            Tally(
+                high,
+                total,
+                head.to(total.dtype).contiguous(),
+                known,
+                target.new_full((*target.shape, 2), -1, dtype=torch.int32),
+                ahead,
+                row,
+                Scores.zeros(high, rows, len(high)),
+            )
+            for head in self._heads
+        ]
 
     def score(self, steps: int, target: Tensor, terms: Tensor) -> Scores:
         return self.score_watched(steps, target, terms, None)
@@ -69,25 +90,24 @@ class ScoringLoop(InPlaceLoop):
         self, steps: int, target: Tensor, terms: Tensor, watch: Watch | None
     ) -> Scores:
         high, has_started = self.state[0], self.total is not None
-        total, tally = self._sum(), self._tally
         # A graph needs all of it in one place.
-        if tally is None or len(tally.scores.flags) < steps:
-            self._scored_to, head = -1, self._head.to(total.dtype).contiguous()
-            before = target.new_full((*target.shape, 2), -1, dtype=torch.int32)
-            known, ahead = (terms.new_empty(each.shape) for each in (target, terms))
-            scores, row = Scores.zeros(high, max(64, steps), len(high)), terms.new_zeros(1)
-            self._tally = tally = Tally(high, total, head, known, before, ahead, row, scores)
+        if not self._tallies or len(self._tallies[0].scores.flags) < steps:
+            self._scored_to, self._tallies = -1, self._new_tallies(max(64, steps), target, terms)
+        tallies, shared = self._tallies, self._tallies[0]
         if has_started and self._scored_to != self.depth:
-            both = torch.stack([total, high.to(total.dtype)], 2)[:, -target.shape[1] :]
+            both = torch.stack([shared.total, high.to(shared.total.dtype)], 2)[
+                :, -target.shape[1] :
+            ]
             with torch.autocast(high.device.type, enabled=False):
-                tally.predictions.copy_((both @ tally.head.T).argmax(-1))
-        tally.target.copy_(target)
-        tally.terms.copy_(terms)
-        torch._foreach_zero_([tally.row, *tally.scores])
-        self.run_scored(steps, tally, watch)
+                for tally in tallies:
+                    tally.predictions.copy_((both @ tally.head.T).argmax(-1))
+        shared.target.copy_(target)
+        shared.terms.copy_(terms)
+        torch._foreach_zero_([shared.row, *(values for t in tallies for values in t.scores)])
+        self.run_scored(steps, tallies, watch)
         self._scored_to = self.depth = self.depth + steps
         self.last = high
-        return Scores(*(values.narrow_copy(0, 0, steps) for values in tally.scores))
+        return Scores.of_heads([Scores(*(rows[:steps] for rows in t.scores)) for t in tallies])
 
 
 class ReferenceLoop(InPlaceLoop):

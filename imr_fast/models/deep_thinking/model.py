@@ -99,6 +99,9 @@ class DeepThinking(Model):
         convs = [*([] if self.recall is None else [self.recall]), *self.residual]
         return [cast(Tensor, conv.weight) for conv in convs]
 
+    def _head_weights(self) -> list[Tensor]:
+        return [cast(Tensor, conv.weight) for conv in self.head]
+
     def parameter_roles(self) -> Mapping[Role, Iterable[Tensor]]:
         return {"head": self.head.parameters(), "block": self._block()}
 
@@ -119,7 +122,7 @@ class _Dynamics(Dynamics):
 
     def __init__(self, model: DeepThinking, x: Tensor, noise: Noise, plan: str) -> None:
         self.backend, self._plan, self._model, self._x = backend_of(plan), plan, model, x
-        self._reads = weights = model._block() + [cast(Tensor, conv.weight) for conv in model.head]
+        self._reads = weights = model._block() + model._head_weights()
         self._looping, self._kernels = self._build(weights, noise)
 
     def _build(self, weights: list[Tensor], noise: Noise) -> tuple[Kernels, Kernels]:

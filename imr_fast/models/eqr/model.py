@@ -98,6 +98,9 @@ class EqR(Model):
     def parameter_roles(self) -> Mapping[Role, Iterable[Tensor]]:
         return {"head": [self.head], "sign": [] if self.prefix is None else [self.prefix]}
 
+    def _head_weights(self) -> list[Tensor]:
+        return [self.head]
+
     def _layer_weights(self) -> Iterable[Tensor]:
         """Not the role "block", since stored runs rely on `block_lr_scale` doing nothing here."""
         return self.layers.parameters()
