@@ -9,12 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from imr_fast import randomness
 from imr_fast.core import trees
-from imr_fast.core.answers import Answers
 from imr_fast.core.reasoner import device_of
-from imr_fast.core.state import copy_state
+from imr_fast.core.state import copy_state, wide
 from imr_fast.data.dataset import DataSet, Part
-from imr_fast.engine.trajectory import Trajectory
 from imr_fast.evaluation import precision
 from imr_fast.evaluation.batch import Batch
 from imr_fast.evaluation.job import Job
@@ -26,10 +25,12 @@ from imr_fast.reports.report import Row
 DEEPEST = 128
 SKETCH = 2048  # buckets that a state is summed into, to find its principal components
 REGION_GRID = 20
+KEPT = 2**24  # values of states. A larger trajectory is computed again for each pass
+AT_ONCE = 2**20  # values of the grid's states, for one call of the head
 
 
 class _Components:
-    """Principal components in three passes over the states, which are never stored."""
+    """Principal components in three passes over the states, which need not be stored."""
 
     def __init__(self, first: int, size: int) -> None:
         self.first = first
@@ -62,20 +63,19 @@ class _Components:
         self._points.append((state - self._centre) @ self._directions)
         self._variance += float((state - self._centre).square().sum())
 
-    def plane(self, is_right: Callable[[Tensor], bool]) -> Plane:
+    def plane(self, is_right: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Plane:
         path = torch.stack(self._points).numpy()
         margin = 0.1 * np.ptp(path, axis=0) + 1e-6
         across, up = np.linspace(path.min(0) - margin, path.max(0) + margin, REGION_GRID).T
-        regions = [
-            [is_right(self._centre + self._directions @ torch.tensor([a, b])) for a in across]
-            for b in up
-        ]
+        points = torch.cartesian_prod(torch.tensor(up), torch.tensor(across)).flip(1)
+        regions = is_right(self._centre, self._directions, points).view(len(up), len(across))
         explained = np.square(path).sum(0) / self._variance
-        return Plane(self.first, path, explained, (across, up), np.array(regions))
+        return Plane(self.first, path, explained, (across, up), regions.numpy())
 
 
 def _replay(job: Job, part: Part, index: int, depth: int) -> Iterator[Batch]:
     """The evaluation's own trajectory, at depths 0 to `depth`."""
+    randomness.reseed(job.options.seed, device_of(job.model))  # for what a step draws itself
     batch = Batch.start(job, part, [Track(index, 0)])
     yield batch
     for reached in range(1, depth + 1):
@@ -85,19 +85,33 @@ def _replay(job: Job, part: Part, index: int, depth: int) -> Iterator[Batch]:
             batch.begin_window(job)
 
 
-def _vector(trajectory: Trajectory) -> Tensor:
-    watched = trajectory.dynamics.watched(trajectory.loop.state)
-    return watched.flatten().cpu().double().nan_to_num(0, 0, 0)
+def _watched(batch: Batch) -> Tensor:
+    watched = batch.trajectory.dynamics.watched(batch.trajectory.loop.state)
+    return watched.flatten().cpu().to(wide(watched.dtype)).nan_to_num(0, 0, 0)
 
 
-def _is_right(trajectory: Trajectory, answers: Answers, vector: Tensor) -> bool:
-    """Whether the head is right on the last state with its watched part set to `vector`."""
-    dynamics, state = trajectory.dynamics, copy_state(trajectory.loop.state)
+def _is_right(job: Job, batch: Batch, centre: Tensor, directions: Tensor, points: Tensor) -> Tensor:
+    """Whether the head is right on the last state, with its watched part at each point."""
+    size = sum(part.numel() for part in trees.tensors(batch.trajectory.state))
+    rows = max(n for n in (1, 4, REGION_GRID, len(points)) if n == 1 or n * size <= AT_ONCE)
+    copies = batch.select([0] * rows)
+    loop, dynamics, answers = (
+        copies.trajectory.loop,
+        copies.trajectory.dynamics,
+        copies.answers(job),
+    )
+    assert loop.total is not None
+    state, found = copy_state(loop.state), []
     watched = dynamics.watched(state)
-    watched.copy_(vector.view(watched.shape))
-    assert trajectory.loop.total is not None
-    logits = dynamics.readout(dynamics.observe(state).to(trajectory.loop.total.dtype))[0]
-    return not answers.differences(answers.predict(logits))
+    centre, directions, points = (
+        each.to(wide(watched.dtype)).to(watched.device) for each in (centre, directions, points)
+    )
+    for some in points.split(rows):
+        with torch.autocast(watched.device.type, enabled=False):
+            watched.copy_(torch.addmm(centre, some, directions.T).view(watched.shape))
+        logits = dynamics.readout(dynamics.observe(state).to(loop.total.dtype))[0]
+        found.append(answers.differences(answers.predict(logits)) == 0)
+    return torch.cat(found).cpu()
 
 
 def portray(job: Job, part: Part, index: int, depths: list[int], title: str = "") -> Portrait:
@@ -105,23 +119,29 @@ def portray(job: Job, part: Part, index: int, depths: list[int], title: str = ""
     predictions: dict[int, dict[str, Tensor]] = {}
     correct: dict[str, list[bool]] = {"mean": [], "last": []}
     spans: list[_Components] = []
-    for take in (_Components.sketch, _Components.weigh, _Components.project):
-        for reached, batch in enumerate(_replay(job, part, index, depth)):
-            trajectory, answers = batch.trajectory, batch.answers(job)
-            state = _vector(trajectory)
-            # The transient dominates the whole trajectory, so its second half gets its own plane.
-            spans = spans or [_Components(first, len(state)) for first in (0, depth // 2)]
-            for span in spans:
-                if reached >= span.first:
-                    take(span, state, reached)
-            if reached and take is _Components.sketch:
-                both = {"mean": trajectory.mean()[0], "last": trajectory.last_logits()}
-                for name, logits in both.items():
-                    prediction = answers.predict(logits)
-                    correct[name].append(not answers.differences(prediction))
-                    if reached in depths:
-                        predictions.setdefault(reached, {})[name] = prediction[0].cpu().clone()
-    planes = [span.plane(functools.partial(_is_right, trajectory, answers)) for span in spans]
+    kept: list[Tensor] = []
+
+    def show(take: Callable[[_Components, Tensor, int], None], state: Tensor, reached: int) -> None:
+        for span in spans:
+            if reached >= span.first:
+                take(span, state.double(), reached)
+
+    for reached, batch in enumerate(_replay(job, part, index, depth)):
+        trajectory, answers, state = batch.trajectory, batch.answers(job), _watched(batch)
+        # The transient dominates the whole trajectory, so its second half gets its own plane.
+        spans = spans or [_Components(first, len(state)) for first in (0, depth // 2)]
+        show(_Components.sketch, state, reached)
+        kept += [state] * (len(state) * (depth + 1) <= KEPT)
+        both = {"mean": trajectory.mean()[0], "last": trajectory.last_logits()} if reached else {}
+        for name, logits in both.items():
+            prediction = answers.predict(logits)
+            correct[name].append(not answers.differences(prediction))
+            if reached in depths:
+                predictions.setdefault(reached, {})[name] = prediction[0].cpu().clone()
+    for take in (_Components.weigh, _Components.project):
+        for reached, state in enumerate(kept or map(_watched, _replay(job, part, index, depth))):
+            show(take, state, reached)
+    planes = [span.plane(functools.partial(_is_right, job, batch)) for span in spans]
     return Portrait(title, *trees.select(part.batch([index]), 0), predictions, correct, planes)
 
 
@@ -145,9 +165,10 @@ def portrait_for(job: Job, data: DataSet, rows: list[Row]) -> Portrait | None:
     usual = [max(1, round(min(options.depth, DEEPEST) ** (n / 4))) for n in range(1, 5)]
     what = part, index, list(options.picture_depths) or usual, f"Example {example}"
     plain = dataclasses.replace(job, options=dataclasses.replace(options, backend="reference"))
-    if drawn.rerun_in_float32:
-        with precision.in_float32(job.model) as wide:
-            return portray(dataclasses.replace(plain, model=wide), *what)
-    # Checking the kernels for a batch of one would take longer than the drawing.
-    unchecked = options.backend == "auto" and cards.card_of(device_of(job.model))
-    return portray(plain if unchecked else job, *what)
+    with randomness.seeded(options.seed, device_of(job.model)):
+        if drawn.rerun_in_float32:
+            with precision.in_float32(job.model) as model:
+                return portray(dataclasses.replace(plain, model=model), *what)
+        # Checking the kernels for a batch of one would take longer than the drawing.
+        unchecked = options.backend == "auto" and cards.card_of(device_of(job.model))
+        return portray(plain if unchecked else job, *what)

@@ -21,7 +21,11 @@ _MARKERS = "os^Dv<>ph*"
 
 def png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110, metadata={"Software": PICTURE_MARK})
+    figure.set_dpi(110)
+    if engine := figure.get_layout_engine():  # `savefig` would draw it all twice
+        engine.execute(figure)
+        figure.set_layout_engine(None)
+    figure.savefig(buffer, format="png", dpi=figure.dpi, metadata={"Software": PICTURE_MARK})
     return buffer.getvalue()
 
 
@@ -32,16 +36,21 @@ def literal(text: str) -> str:
 
 def _style(place: int, count: int) -> dict[str, Any]:
     """Equal curves all show: each is narrower than those below it, with marks at its own depths."""
-    gap = 0.08 * max(2, min(4, count))  # of the panel's diagonal
     return {
         "color": f"C{place}",
         "linewidth": 1.2 + min(1.5, 4 / count) * (count - 1 - place),
         "marker": _MARKERS[place % len(_MARKERS)],
-        "markevery": (gap * place / count, gap),
         "markersize": 6,
         "markeredgecolor": "white",
         "markeredgewidth": 0.5,
     }
+
+
+def _marked(across: np.ndarray, place: int, count: int) -> np.ndarray:
+    """Where a curve has its marks: evenly across the panel, however much it swings."""
+    marks = max(3, 12 // count)
+    wanted = across[0] + (np.arange(marks) + place / count) / marks * (across[-1] - across[0])
+    return np.isin(np.arange(len(across)), np.searchsorted(across, wanted))
 
 
 def _curves(
@@ -61,13 +70,13 @@ def _curves(
         cuts = [r["extrapolated"]["after_depth"] for r in entry.reports if r["extrapolated"]]
         computed = depths <= min(cuts, default=depths[-1])
         style = _style(colour, len(entries))
-        axes.plot(depths[computed], mean[computed], label=literal(entry.marked), **style)
-        axes.plot(
-            depths[computed], mean[computed], linestyle="", zorder=3, **style
-        )  # over all lines
+        label = literal(entry.marked)  # its line has no marks, but its sample in the legend has
+        axes.plot(depths[computed], mean[computed], label=label, markevery=[], **style)
         if cuts:
             later = depths >= min(cuts)
-            axes.plot(depths[later], mean[later], "--", **style)
+            axes.plot(depths[later], mean[later], "--", markevery=[], **style)
+        marked = _marked(axes.xaxis.get_transform().transform(depths), colour, len(entries))
+        axes.plot(depths[marked], mean[marked], linestyle="", zorder=3, **style)  # over all lines
         if len(curves) > 1:
             spread = curves.std(0, ddof=1)
             axes.fill_between(
@@ -84,12 +93,12 @@ def _whole(
     title: str,
     scale: int = 100,
 ) -> None:
-    _curves(axes, entries, curve, 0, scale)
     axes.set(xscale="log", title=literal(title))
+    _curves(axes, entries, curve, 0, scale)
     if scale == 100:
         axes.set_ylim(-2, 102)
     axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.xaxis.set_minor_formatter("")
+    axes.minorticks_off()  # they would take most of the drawing's time
 
 
 def _legend(figure: Figure, entries: list[Entry]) -> None:

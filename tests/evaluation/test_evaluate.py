@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import imr_fast
-from imr_fast.evaluation import schedule
+from imr_fast.evaluation import portrait, schedule
 from imr_fast.evaluation.job import Job
 from imr_fast.evaluation.options import Options
 from imr_fast.evaluation.portrait import portray
@@ -246,7 +246,9 @@ def test_compare_gives_the_mean_and_sd_over_seeds(command):
     assert "its depth differs" in command("compare", "a", "d", status=2)
 
 
-def test_the_principal_components_equal_those_of_the_stored_trajectory():
+@pytest.mark.parametrize("kept", [0, portrait.KEPT])
+def test_the_principal_components_equal_those_of_the_stored_trajectory(monkeypatch, kept):
+    monkeypatch.setattr(portrait, "KEPT", kept)
     model, part = imr_fast.load(DT32), load_data("ood-mazes:9", "test", 1).parts[0]
     with torch.no_grad():
         plane = portray(Job(model, Pixels(), Options(depth=20)), part, 0, [20]).planes[0]
@@ -259,3 +261,30 @@ def test_the_principal_components_equal_those_of_the_stored_trajectory():
     left, values, _ = torch.linalg.svd(states - states.mean(0), full_matrices=False)
     assert plane.explained == pytest.approx(values[:2] ** 2 / (values**2).sum(), rel=0.02)
     assert torch.cosine_similarity(torch.tensor(plane.path), left[:, :2], 0).abs().min() > 0.99
+
+
+@pytest.mark.parametrize("budget", [0, 2**20])
+def test_the_portrait_of_a_step_that_draws_its_own_noise(monkeypatch, budget):
+    """With no budget, every pass computes the states again, and the head sees one at a time."""
+    drawn = []
+    monkeypatch.setattr(portrait, "KEPT", budget)
+    monkeypatch.setattr(portrait, "AT_ONCE", budget)
+    monkeypatch.setattr("imr_fast.reports.folder.write_page", lambda *given: drawn.append(given[2]))
+    scales = torch.tensor([9.0, 1.0, 0.0])
+    model = imr_fast.ImR(
+        lambda state, x: scales * torch.randn_like(state),
+        lambda state: torch.stack([-state[:, 0], state[:, 0]], 1),
+        start=torch.zeros_like,
+    )
+    data, stream = (torch.ones(1, 3), torch.ones(1).long()), torch.get_rng_state()
+    imr_fast.run_evaluation(model, data, depth=100, out="out")
+    assert torch.equal(torch.get_rng_state(), stream)
+    plane, right = drawn[0].planes[0], drawn[0].correct["last"]
+    assert plane.explained[0] > 0.95 and plane.explained.sum() == pytest.approx(1)
+    # The verdict of the nearest point of the grid is the real one, except at the border.
+    places = (
+        abs(axis - at[1:, None]).argmin(1)
+        for axis, at in zip(plane.axes, plane.path.T, strict=True)
+    )
+    columns, rows = places
+    assert (plane.regions[rows, columns] == right).mean() > 0.85

@@ -54,7 +54,8 @@ class Sudoku(RuledTask):
         for cell, (given, token) in enumerate(zip(x > 1, prediction.tolist(), strict=True)):
             style = {"color": "k", "weight": "bold"} if given else {"color": _FILLED}
             digit = str(token - 1) if token > 1 else "·"
-            axes.text(cell % side, cell // side, digit, style, ha="center", va="center", size=8)
+            place = cell % side, cell // side
+            axes.text(*place, digit, style, ha="center", va="center", size=8, in_layout=False)
         for rule, step in zip((axes.axhline, axes.axvline), grids.BOXES[side], strict=True):
             for line in range(step, side, step):
                 rule(line - 0.5, color="k", lw=0.8)
