@@ -8,6 +8,7 @@ from imr_fast.evaluation import lag
 from imr_fast.kernels import backends, graphs
 from imr_fast.kernels.check import first_use
 from tests import recording
+from tests.cuda.emulation import Builder, Emulated, stand_in
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +27,22 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def builder(tmp_path_factory):
+    return Builder(tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture
+def emulate(builder, monkeypatch):
+    """Call it to put the emulator in the CUDA module's place. It returns the device to use."""
+
+    def arrange(sanitizer=None, fault=None):
+        stand_in(monkeypatch, Emulated(builder, sanitizer, fault))
+        return "cpu"
+
+    return arrange
 
 
 @pytest.fixture

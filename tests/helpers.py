@@ -1,3 +1,4 @@
+import copy
 import os
 import subprocess
 import sys
@@ -65,6 +66,14 @@ def lively_dt(width):
         for weight in model.parameters():
             weight.normal_(std=weight[0].numel() ** -0.5)
     return model
+
+
+def with_other_head(model):
+    other = copy.deepcopy(model)
+    with torch.no_grad():
+        for weight in other.parameter_roles()["head"]:
+            weight += 0.3 * weight.std() * torch.randn_like(weight)
+    return other
 
 
 def batch_for(model, batch=3, image=(7, 10)):

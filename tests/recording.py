@@ -96,3 +96,15 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(graphs, "possible", lambda _: True)
     monkeypatch.setattr(graphs, "capture", Recording)
     monkeypatch.setattr(lag, "runs_ahead", lambda _: True)
+
+
+class AlwaysReplayed:
+    """For `graphs.Replayed`: it records the very first run."""
+
+    def __init__(self, state):
+        self.graph = None
+
+    def run(self, launches, times):
+        for _ in range(times):
+            self.graph = self.graph or Recording(launches)
+            self.graph.replay()

@@ -99,7 +99,7 @@ def test_the_native_watch_equals_the_plain_one(two_threads, monkeypatch, name):
     for backend in ("native", "reference"):
         with torch.no_grad():
             trajectory = Trajectory(model, x, seeds=torch.arange(3), backend=backend)
-            scorer = Scorer(job, trajectory, answers, job.rule)
+            scorer = Scorer(job, trajectory, answers, trajectory.loop.rule)
             for _ in range(2):
                 scorer.watch.begin(trajectory.state)
                 scorer.run(2, scorer.watch), scorer.run(3, scorer.watch)
@@ -133,20 +133,10 @@ def test_the_triton_loop_scores_as_plain_pytorch_does():
 
 def test_a_recorded_window_of_the_fused_loop(monkeypatch):
     """Its operations run on their references here, which a recording can see."""
-
-    class Recorded:
-        def __init__(self, state):
-            self.graph = None
-
-        def run(self, launches, times):
-            for _ in range(times):
-                self.graph = self.graph or recording.Recording(launches)
-                self.graph.replay()
-
     model, options = contracting(), {**STOPPING, "batch": 3, "noise": 1e-4}
     plain = imr_fast.run_evaluation(model, tokens(5), backend="reference", **options)
     recording.stand_in(monkeypatch)
-    monkeypatch.setattr(fused_loop, "Replayed", Recorded)
+    monkeypatch.setattr(fused_loop, "Replayed", recording.AlwaysReplayed)
     monkeypatch.setattr(
         "imr_fast.kernels.eqr.loop", lambda plan, *given: fused_loop.FusedLoop(plan, *given)
     )

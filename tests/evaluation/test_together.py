@@ -17,15 +17,7 @@ from imr_fast.evaluation import progress, together
 from imr_fast.evaluation.run import Subject, evaluate_all
 from imr_fast.reports import plots
 from imr_fast.reports.tables import Entry
-from tests.helpers import DT32
-
-
-def with_other_head(model):
-    other = copy.deepcopy(model)
-    with torch.no_grad():
-        for weight in other.parameter_roles()["head"]:
-            weight += 0.3 * weight.std() * torch.randn_like(weight)
-    return other
+from tests.helpers import DT32, with_other_head
 
 
 def assert_same_report(found, truth):
@@ -42,8 +34,8 @@ def assert_same_report(found, truth):
 @pytest.fixture
 def sources(monkeypatch):
     """The batches that were really computed for several heads."""
-    made, make = [], together._Source
-    monkeypatch.setattr(together, "_Source", lambda *given: made.append(1) or make(*given))
+    made, make = [], together._advancing
+    monkeypatch.setattr(together, "_advancing", lambda *given: made.append(1) or make(*given))
     return made
 
 
@@ -187,6 +179,15 @@ def test_lyapunov_on_the_command_line_and_tables_of_80_columns(command):
     )
     with pytest.raises(InputError, match="cannot go with stopping"):
         imr_fast.run_evaluation(logistic_family(), "sudoku", lyapunov=True, early_stop=True)
+
+
+def test_a_swinging_curve_has_no_more_marks_than_a_flat_one():
+    report = {"accuracy": {"mean": [0.5] * 5000, "last": [0.2, 0.8] * 2500}, "extrapolated": None}
+    axes = plots.Figure().add_subplot()
+    entries = [Entry(readout, readout, [report]) for readout in ("mean", "last")]
+    plots._whole(axes, entries, lambda each: each["accuracy"], "")
+    marks = [line.get_xdata() for line in axes.lines if line.get_markevery() != []]
+    assert [*map(len, marks)] == [6, 6] and not {*marks[0]} & {*marks[1]}
 
 
 @pytest.mark.parametrize("count", [2, 4, 8])
