@@ -90,7 +90,7 @@ def test_in_cuda(emulate, monkeypatch, variant, device):
         pytest.skip("needs a Hopper GPU")
     force(monkeypatch, "native", dt_loop=variant)
     if device == "emulator":  # the CPU's distances take no float16
-        device, choose = emulate("address"), backends.choose_one
+        device, choose = emulate("address" if variant == "mma" else None), backends.choose_one
         monkeypatch.setattr(backends, "choose_one", lambda op, _, x: choose(op, "reference", x))
     model = lively_dt(4).compute_in(torch.float16).to(device)
     data = examples_for(model, 2, (3, 4))

@@ -183,7 +183,9 @@ def test_reruns_are_shown_and_drawn_without_the_named_backend(command, card, bin
     remark = "4 examples overflowed float16, and were run again in float32 as TF32"
     assert remark in printed and remark in Path("out/report.html").read_text()
     assert {call[1:] for call in binds} == {("native", torch.float16), ("reference", torch.float32)}
-    assert binds[-1] == (1, "reference", torch.float32) and Path("out/trajectory.png").exists()
+    # The example that is drawn, and then rows of each plane's grid.
+    assert binds[-3:] == [(rows, "reference", torch.float32) for rows in (1, 20, 20)]
+    assert Path("out/trajectory.png").exists()
     with Path("out/examples.csv").open() as file:
         header, *rows = csv.reader(file)
     older = (FIXTURES / "format-1" / "eval" / "examples.csv").read_text().splitlines()[0]
