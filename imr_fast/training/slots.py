@@ -28,14 +28,18 @@ def keep(kept: State | None, parts: list[State]) -> State:
     return whole if kept is None else trees.map_tensors(Tensor.copy_, kept, whole)
 
 
+def own_slots(batch: int) -> np.ndarray:
+    """The places in the batch that this process takes."""
+    return np.array_split(np.arange(batch), distributed.world_size())[distributed.rank()]
+
+
 class Slots:
     """This process's slots. Their tensors are on the device, and change only in place."""
 
     def __init__(self, model: Reasoner, fit: Fit, settings: Settings) -> None:
         if settings.batch < distributed.world_size():
             raise InputError(f"a batch of {settings.batch} is too small for so many processes")
-        shares = np.array_split(np.arange(settings.batch), distributed.world_size())
-        self.ids, device = shares[distributed.rank()], device_of(model)
+        self.ids, device = own_slots(settings.batch), device_of(model)
         each = sum(part.nbytes for part in trees.tensors((fit.samples[0].x, fit.samples[0].state)))
         check_room(f"a batch of {settings.batch:,}", 2 * each * len(self.ids), device, "--batch")
         self.queue = Examples(Sampler(model, fit, settings), settings.batch, self.ids, device)

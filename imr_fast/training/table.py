@@ -6,13 +6,12 @@ the batch has a gradient, which the processes add up along with the other weight
 
 from typing import Any, cast
 
-import numpy as np
 from torch import Tensor
 
-from imr_fast import distributed
 from imr_fast.core.reasoner import Trainable
 from imr_fast.models.base import WithPrefix
 from imr_fast.training.settings import Settings
+from imr_fast.training.slots import own_slots
 
 
 def table_of(model: Trainable) -> Tensor | None:
@@ -25,8 +24,8 @@ class Table:
     def __init__(self, weight: Tensor, settings: Settings, shared: Tensor) -> None:
         self._weight, self._settings = weight, settings
         self._identifiers, self._gradient = shared[:, 0], shared[:, 1:]
-        slots = np.array_split(np.arange(settings.batch), distributed.world_size())
-        self._mine = slice(slots[distributed.rank()][0], slots[distributed.rank()][-1] + 1)
+        slots = own_slots(settings.batch)
+        self._mine = slice(slots[0], slots[-1] + 1)
         self._probe = weight.new_zeros(self._gradient[self._mine].shape, requires_grad=True)
 
     def looked_up(self, x: Any, rows: slice) -> WithPrefix:
