@@ -1,8 +1,9 @@
 """The errors that a user can put right. Commands print them without a traceback."""
 
 import contextlib
+import difflib
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 
 class InputError(ValueError):
@@ -24,6 +25,16 @@ def naming(place: object) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
+
+
+def check_known(given: Iterable[object], known: Iterable[str], complaint: str) -> None:
+    """Refuse a name that is not known, and suggest the nearest."""
+    names = list(known)
+    for name in given:
+        if name not in names:
+            close = difflib.get_close_matches(str(name), names, 1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise InputError(f"{complaint} {name!r}{hint}")
 
 
 def check_count(name: str, value: object, least: int, most: int | None = None) -> None:

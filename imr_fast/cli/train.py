@@ -32,17 +32,13 @@ beside the untouched head, and writes comparison.html. Without --data, it takes 
 that MODEL was trained on. --config NAME=VALUE overrides a setting of MODEL itself."""
 
 
-def _configs(arguments: list[str]) -> tuple[str | None, dict[str, Any], list[str]]:
-    """--config's file of settings, its overrides for the checkpoint, and the other flags."""
+def _configs(arguments: list[str]) -> tuple[list[str], dict[str, Any], list[str]]:
+    """--config's files of settings, its overrides for the checkpoint, and the other flags."""
     parser = argparse.ArgumentParser("imr-fast", add_help=False, allow_abbrev=False)
     parser.add_argument("--config", nargs="+", action="extend", default=[])
     known, flags = parser.parse_known_args(arguments)
     files = [each for each in known.config if not is_inline(each)]
-    return (
-        next(reversed(files), None),
-        overrides_in((tuple(filter(is_inline, known.config)),)),
-        flags,
-    )
+    return files, overrides_in((tuple(filter(is_inline, known.config)),)), flags
 
 
 def _given(
@@ -50,7 +46,10 @@ def _given(
 ) -> tuple[str | None, dict[str, Any]]:
     """The YAML file, and the settings that the command line names. Only those may name code."""
     first = argparse.ArgumentParser(program, add_help=False, allow_abbrev=False)
-    config, overrides, flags = _configs(arguments)
+    files, overrides, flags = _configs(arguments)
+    config = files.pop() if files else None
+    if files:
+        warnings.warn(f"only the last --config file counts, not {', '.join(files)}", stacklevel=1)
     written = read_settings(config) if config else {}
     given = {k: v for k, v in implied.items() if k != "preset" or k not in written}
     given |= {"init_config": overrides} if overrides else {}

@@ -1,7 +1,6 @@
 """From a preset, a YAML file and single overrides to the settings in force."""
 
 import dataclasses
-import difflib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from imr_fast.errors import InputError, naming
+from imr_fast import yamls
+from imr_fast.errors import InputError, check_known, naming
 from imr_fast.files import check_format, path_of
 from imr_fast.names import is_code
 from imr_fast.training.presets import PRESETS
@@ -31,39 +31,18 @@ _FREE = {
 }
 
 
-def _check_names(values: Mapping[Any, Any], where: str) -> None:
-    for name in values:
-        if name not in NAMES:
-            close = difflib.get_close_matches(str(name), NAMES, 1)
-            hint = f"; did you mean {close[0]!r}?" if close else ""
-            raise InputError(f"{where}unknown setting {name!r}{hint}")
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        keys = [str(key.value).replace("-", "_") for key, _ in node.value]
-        if twice := next((key for key in keys if keys.count(key) > 1), None):
-            raise yaml.MarkedYAMLError(
-                problem=f"{twice} is set twice", problem_mark=node.start_mark
-            )
-        return super().construct_mapping(node, deep)
-
-
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        content = yaml.load(path_of(path).read_bytes(), _Loader)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise InputError(
-            f"{path}: cannot be read as YAML: {' '.join(str(error).split())}"
-        ) from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path}: expected lines of the form `name: value`")
+        text = path_of(path).read_bytes()
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be read as YAML: {error}") from error
+    content = yamls.parse(text, path)
     if "format" in content:  # a run's own file, where a newer setting is absent since it was off
         content.setdefault("warmup_stages", None)
     check_format(content.pop("format", FORMAT), FORMAT, Path(path))
-    values = {str(name).replace("-", "_"): value for name, value in content.items()}
-    _check_names(values, f"{path}: ")
+    values = {name.replace("-", "_"): value for name, value in content.items()}
     with naming(path):
+        check_known(values, NAMES, "unknown setting")
         return check_types(values)
 
 
@@ -89,7 +68,7 @@ def resolve(
 
     `defaults` count where no preset is named.
     """
-    _check_names(given, "")
+    check_known(given, NAMES, "unknown setting")
     if stored is None:
         preset = given.get("preset", "quickstart")
         if not isinstance(preset, str) or preset not in PRESETS:

@@ -183,6 +183,13 @@ def test_config_overrides_in_either_spelling():
                 imr_fast.load(source, config=config)
 
 
+def test_an_override_may_not_be_given_twice():
+    Path("file.yaml").write_text("L_cycles: 3\nL_cycles: 4\n")
+    for config in ("file.yaml", "L_cycles=3,L_cycles=4"):
+        with pytest.raises(ValueError, match="L_cycles is set twice"):
+            imr_fast.load(CASES / "hrm", config=config)
+
+
 def test_config_can_stand_in_for_the_file_beside():
     _, x, depth, logits = case("hrm")
     shutil.copy(CASES / "hrm" / "step_1", "alone")

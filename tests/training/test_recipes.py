@@ -212,6 +212,13 @@ def test_bad_settings(command, text, message):
     assert not Path("runs").exists()
 
 
+def test_a_file_of_settings_that_does_not_count_is_named(command):
+    Path("a.yaml").write_text("seed: 1")
+    Path("b.yaml").write_text("lr: -1")
+    said = command("train", "--config", "a.yaml", "--config", "b.yaml", status=2)
+    assert "only the last --config file counts, not a.yaml" in said and "lr must be" in said
+
+
 def test_an_unknown_flag(command):
     command("train", "--widht", 3, status=2)
 
