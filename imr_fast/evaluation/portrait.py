@@ -93,13 +93,12 @@ def _watched(batch: Batch) -> Tensor:
 def _is_right(job: Job, batch: Batch, centre: Tensor, directions: Tensor, points: Tensor) -> Tensor:
     """Whether the head is right on the last state, with its watched part at each point."""
     size = sum(part.numel() for part in trees.tensors(batch.trajectory.state))
-    rows = max(n for n in (1, 4, REGION_GRID, len(points)) if n == 1 or n * size <= AT_ONCE)
+    # Another's state may have parts without a batch's axis, such as a counter.
+    counts = (4, REGION_GRID) if batch.trajectory.dynamics._plan else ()
+    rows = max((count for count in counts if count * size <= AT_ONCE), default=1)
     copies = batch.select([0] * rows)
-    loop, dynamics, answers = (
-        copies.trajectory.loop,
-        copies.trajectory.dynamics,
-        copies.answers(job),
-    )
+    loop, dynamics = copies.trajectory.loop, copies.trajectory.dynamics
+    answers = copies.answers(job)
     assert loop.total is not None
     state, found = copy_state(loop.state), []
     watched = dynamics.watched(state)

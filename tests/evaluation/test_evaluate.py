@@ -265,16 +265,15 @@ def test_the_principal_components_equal_those_of_the_stored_trajectory(monkeypat
 
 @pytest.mark.parametrize("budget", [0, 2**20])
 def test_the_portrait_of_a_step_that_draws_its_own_noise(monkeypatch, budget):
-    """With no budget, every pass computes the states again, and the head sees one at a time."""
+    """With no budget, every pass computes the states again. The counter has no batch's axis."""
     drawn = []
     monkeypatch.setattr(portrait, "KEPT", budget)
-    monkeypatch.setattr(portrait, "AT_ONCE", budget)
     monkeypatch.setattr("imr_fast.reports.folder.write_page", lambda *given: drawn.append(given[2]))
     scales = torch.tensor([9.0, 1.0, 0.0])
     model = imr_fast.ImR(
-        lambda state, x: scales * torch.randn_like(state),
-        lambda state: torch.stack([-state[:, 0], state[:, 0]], 1),
-        start=torch.zeros_like,
+        lambda state, x: (scales * torch.randn_like(x), state[1] + 1),
+        lambda state: torch.stack([-state[0][:, 0], state[0][:, 0]], 1),
+        start=lambda x: (torch.zeros_like(x), torch.zeros(())),
     )
     data, stream = (torch.ones(1, 3), torch.ones(1).long()), torch.get_rng_state()
     imr_fast.run_evaluation(model, data, depth=100, out="out")
@@ -288,3 +287,14 @@ def test_the_portrait_of_a_step_that_draws_its_own_noise(monkeypatch, budget):
     )
     columns, rows = places
     assert (plane.regions[rows, columns] == right).mean() > 0.85
+
+
+@pytest.mark.parametrize(("name", "data"), [(DT32, "ood-mazes:9"), ("sudoku-small", "sudoku")])
+def test_the_regions_are_the_same_point_by_point_as_in_batches(monkeypatch, name, data):
+    drawn = []
+    monkeypatch.setattr("imr_fast.reports.folder.write_page", lambda *given: drawn.append(given[2]))
+    for budget in (portrait.AT_ONCE, 0):
+        monkeypatch.setattr(portrait, "AT_ONCE", budget)
+        imr_fast.run_evaluation(imr_fast.load(name), data, limit=1, depth=60, out=str(budget))
+    batched, single = (each.planes[0].regions for each in drawn)
+    assert 0 < batched.mean() < 1 and (batched == single).all()
