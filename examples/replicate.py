@@ -42,9 +42,16 @@ SIZES: Recipe = {
     "test_examples": 300,
     "test_depth": 192,
 }
+MIXER: Recipe = {
+    "preset": "demo",
+    "data": "sudoku:givens=30",
+    "beta1": 0.9,
+    "halt_weight": 0.5,
+    "validate_every": 1000,
+}
 SUDOKU: dict[str, Recipe] = {
     "sudoku": symmetric_sudoku.RECIPE | SIZES,
-    "mixer": {"preset": "demo", "data": "sudoku:givens=30", "validate_every": 1000} | SIZES,
+    "mixer": MIXER | SIZES,
 }
 HEAD: Recipe = {"depth": 96, "burn_in": 21, "validation_depth": 96, "batch": 16}
 SUDOKU_HEAD: Recipe = HEAD | {

@@ -140,14 +140,16 @@ PRESETS: dict[str, Recipe] = {
         "optimizer": "muon",
         "muon_lr": 0.04,
         "lr": 6e-3,
+        "beta1": 0.8,
         "burn_in": 1,
         "outer_steps": 3,
         "exploration": 0.6,
+        "halt_weight": 0.05,  # at 0.5, this short a run solves 2 to 4 points fewer
         "batch": 24,
-        "steps": 840,
-        "decay_steps": 840,
-        "validate_every": 420,
-        "checkpoint_every": 420,
+        "steps": 760,
+        "decay_steps": 760,
+        "validate_every": 380,
+        "checkpoint_every": 380,
     },
     # Untried: sized for about a quarter of an hour on an H100.
     "sudoku-fast": {
