@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from imr_fast.core import trees
 from imr_fast.core.loop import Loop, PlainLoop
-from imr_fast.core.state import State
+from imr_fast.core.state import State, measured_parts
 
 
 class Dynamics(abc.ABC):
@@ -41,8 +40,7 @@ class Dynamics(abc.ABC):
 
     def watched(self, state: State) -> Tensor:
         """The tensor whose residual (eq. 23) is measured."""
-        parts = trees.tensors(state)
-        return next((part for part in parts if part.is_floating_point()), parts[0])
+        return measured_parts(state)[0]
 
     def step(self, state: State, depth: int) -> State:
         for index in range(depth * self.substeps, (depth + 1) * self.substeps):

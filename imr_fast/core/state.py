@@ -19,6 +19,15 @@ def copy_state(state: State) -> State:
     return trees.map_tensors(lambda part: part.detach().clone(), state)
 
 
+def measured_parts(state: State) -> list[Tensor]:
+    """Those that show how it moves: complex ones as pairs, and integers only if they are all."""
+    parts = [
+        torch.view_as_real(part.resolve_conj()) if part.is_complex() else part
+        for part in trees.tensors(state)
+    ]
+    return [part for part in parts if part.is_floating_point()] or parts
+
+
 def per_example(values: Tensor, like: Tensor) -> Tensor:
     """(batch,) values, shaped to broadcast over `like`."""
     return values.view(-1, *[1] * (like.dim() - 1))

@@ -8,15 +8,11 @@ import torch
 from torch import Tensor
 
 from imr_fast.core import trees
-from imr_fast.core.state import State, wide
+from imr_fast.core.state import State, measured_parts, wide
 
 # Of (now, before, anchor, norms, row). It writes the L∞ norms of now, now - before and now - anchor
 # to norms[row], and now to before. The first three are (batch, size).
 Measure = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
-
-
-def real_parts(state: State) -> list[Tensor]:
-    return [part for part in trees.tensors(state) if part.is_floating_point()]
 
 
 class Watch:
@@ -39,13 +35,13 @@ class Watch:
         self.norms = now.new_empty(window, len(now), 3, dtype=wide(now.dtype))
         self.row = now.new_empty(1, dtype=torch.int64)  # the updates of this window so far
         self.shares: Tensor | None = None
-        self.sums: list[Tensor] = []  # of the state's real parts
+        self.sums: list[Tensor] = []  # of the state's measured parts
         self.observed: Tensor | None = None  # the observation's, unless that is the first of them
         if means:
             # Weights that fade in and out average an oscillation far better than equal ones.
             steps = torch.arange(1, window + 1, dtype=self.norms.dtype, device=now.device)
             self.shares = 2 * (steps * (math.pi / (window + 1))).sin().square() / (window + 1)
-            self.sums = [torch.empty_like(p, dtype=wide(p.dtype)) for p in real_parts(state)]
+            self.sums = [torch.empty_like(p, dtype=wide(p.dtype)) for p in measured_parts(state)]
 
     def begin(self, state: State) -> None:
         self.anchor.copy_(self.before.copy_(self._watched(state)))
@@ -57,7 +53,7 @@ class Watch:
         self._measure(self._watched(state), self.before, self.anchor, self.norms, self.row)
         if self.shares is not None:
             share = self.shares.index_select(0, self.row)
-            for total, part in zip(self.sums, real_parts(state), strict=True):
+            for total, part in zip(self.sums, measured_parts(state), strict=True):
                 total.addcmul_(part, share)
             if not loop.observes_state:
                 if self.observed is None:

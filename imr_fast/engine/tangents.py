@@ -15,7 +15,6 @@ from imr_fast.core.dynamics import Dynamics
 from imr_fast.core.noise import Noise
 from imr_fast.core.reasoner import Reasoner
 from imr_fast.core.state import State, by_example, copy_state, wide
-from imr_fast.core.watch import real_parts
 from imr_fast.engine.recompute import no_gradient
 from imr_fast.engine.rollout import check_depths, check_reasoner, noise_of
 from imr_fast.errors import InputError, check_count
@@ -60,12 +59,16 @@ def _plain_autograd() -> Iterator[None]:
         yield
 
 
+def _real_parts(state: State) -> list[Tensor]:
+    return [part for part in trees.tensors(state) if part.is_floating_point()]
+
+
 def _flat(state: State) -> Tensor:
-    return torch.cat([by_example(part).to(wide(part.dtype)) for part in real_parts(state)], 1)
+    return torch.cat([by_example(part).to(wide(part.dtype)) for part in _real_parts(state)], 1)
 
 
 def _shaped(point: Tensor, like: State) -> State:
-    pieces = iter(point.split([part[0].numel() for part in real_parts(like)], 1))
+    pieces = iter(point.split([part[0].numel() for part in _real_parts(like)], 1))
     return trees.map_tensors(
         lambda part: (
             next(pieces).view(part.shape).to(part.dtype) if part.is_floating_point() else part
@@ -78,7 +81,7 @@ class Tangents:
     """`count` vectors for each example. All start alike, so no example depends on its batch."""
 
     def __init__(self, state: State, count: int) -> None:
-        parts = real_parts(state)
+        parts = _real_parts(state)
         if not parts or any(part.is_complex() for part in trees.tensors(state)):
             raise InputError("Lyapunov exponents need a state of real floating-point tensors")
         if any(not part.dim() or len(part) != len(parts[0]) for part in parts):

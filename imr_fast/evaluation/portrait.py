@@ -137,6 +137,8 @@ def portray(job: Job, part: Part, index: int, depths: list[int], title: str = ""
             correct[name].append(not answers.differences(prediction))
             if reached in depths:
                 predictions.setdefault(reached, {})[name] = prediction[0].cpu().clone()
+    if not trajectory.dynamics.watched(trajectory.state).is_floating_point():
+        spans = []  # the head may be undefined between whole numbers
     for take in (_Components.weigh, _Components.project):
         for reached, state in enumerate(kept or map(_watched, _replay(job, part, index, depth))):
             show(take, state, reached)

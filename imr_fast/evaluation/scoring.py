@@ -57,7 +57,8 @@ class Scorer:
         )
 
         def watched(state: State) -> Tensor:
-            return dynamics.watched(state).reshape(rows, -1)
+            values = dynamics.watched(state).reshape(rows, -1)
+            return values if values.is_floating_point() else values.float()
 
         options = self._job.options
         measure = backends.choose_one("distances", dynamics.backend, watched(state)).build()

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from imr_fast.core.answers import Answers
 from imr_fast.core.devices import upload
-from imr_fast.core.state import by_example, per_example
-from imr_fast.core.watch import Watch, real_parts
+from imr_fast.core.state import by_example, measured_parts, per_example
+from imr_fast.core.watch import Watch
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.evaluation.options import Options
 from imr_fast.kernels.distances import largest
@@ -32,7 +32,7 @@ class History:
         """Every batch has the same tensors, so that a new one can join an old one."""
         logits, size = (
             trajectory.last_logits(),
-            sum(p[0].numel() for p in real_parts(trajectory.state)),
+            sum(p[0].numel() for p in measured_parts(trajectory.state)),
         )
         states, windows = logits.new_zeros(len(logits), size), logits.new_zeros(len(logits))
         return cls([torch.zeros_like(logits)] * HISTORY, [states] * HISTORY, windows)

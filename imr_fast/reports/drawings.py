@@ -28,13 +28,14 @@ def _draw_plane(figure: Figure, axes: Axes, plane: Plane) -> None:
 
 
 def trajectory_picture(portrait: Portrait) -> bytes:
-    figure = Figure(figsize=(9, 4.9), layout="constrained")
+    height, ratios = (4.9, (7, 1)) if portrait.planes else (1.4, (1,))
+    figure = Figure(figsize=(9, height), layout="constrained")
     figure.suptitle(f"{portrait.title}: the head is right on green, and wrong on red")
-    grid = figure.add_gridspec(2, 2, height_ratios=(7, 1))
+    grid = figure.add_gridspec(len(ratios), 2, height_ratios=ratios)
     for column, plane in enumerate(portrait.planes):
         _draw_plane(figure, figure.add_subplot(grid[0, column]), plane)
 
-    strip, rows = figure.add_subplot(grid[1, :]), np.array(list(portrait.correct.values()), float)
+    strip, rows = figure.add_subplot(grid[-1, :]), np.array(list(portrait.correct.values()), float)
     extent = (0.5, rows.shape[1] + 0.5, 1.5, -0.5)
     strip.imshow(
         rows, cmap=VERDICTS, vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="none"

@@ -151,3 +151,36 @@ def test_the_selections_among_restarts():
         "any": 1,
     }
     assert report["updates"] == 60
+
+
+def test_a_complex_state_is_measured_as_its_two_real_parts():
+    """It circles as `rotation(2 / 7)` does. The constant beside it must not pass for the state."""
+    turn = torch.tensor(1j * math.tau * 2 / 7, dtype=torch.complex128).exp()
+    model = imr_fast.ImR(
+        lambda state, x: ((state[0] - 0.2) * turn + 0.2, state[1]),
+        lambda state: torch.stack([torch.zeros_like(state[0].real), state[0].real], -1),
+        start=lambda x: (torch.ones(len(x), 1, dtype=turn.dtype), torch.ones(len(x), 1)),
+    )
+    (row,) = evaluate(model, 700, out="out").rows
+    (twin,) = evaluate(rotation(2 / 7), 700).rows
+    assert (row.period, row.fixed, row.mean_correct) == (7, False, True)
+    assert row.residual == pytest.approx(twin.residual)
+    (stopped,) = evaluate(model, 700, early_stop=True).rows
+    assert stopped.stopped_at < 700 and stopped.mean_correct
+
+
+@pytest.mark.parametrize(
+    ("dtype", "period"), [(torch.int64, 5), (torch.uint8, 5), (torch.bool, 2), (torch.int32, 1)]
+)
+def test_a_discrete_state(dtype, period):
+    """The head looks it up in a table, so it must see no value that the step does not give."""
+    table = torch.tensor([[0.0, 3.0], *[[0.1, 0.0]] * (period - 1)])
+    model = imr_fast.ImR(
+        lambda state, x: ((state.long() + 1) % period).to(dtype),
+        lambda state: table[state.long()],
+        start=lambda x: torch.zeros(len(x), 1, dtype=dtype),
+    )
+    (row,) = evaluate(model, 600, out="out").rows
+    assert (row.period, row.fixed, row.mean_correct) == (period, period == 1, True)
+    (stopped,) = evaluate(model, 600, early_stop=True).rows
+    assert stopped.stopped_at < 600 and stopped.mean_correct
