@@ -130,7 +130,8 @@ def portray(job: Job, part: Part, index: int, depths: list[int], title: str = ""
         # The transient dominates the whole trajectory, so its second half gets its own plane.
         spans = spans or [_Components(first, len(state)) for first in (0, depth // 2)]
         show(_Components.sketch, state, reached)
-        kept += [state] * (len(state) * (depth + 1) <= KEPT)
+        if len(state) * (depth + 1) <= KEPT:
+            kept.append(state)
         both = {"mean": trajectory.mean()[0], "last": trajectory.last_logits()} if reached else {}
         for name, logits in both.items():
             prediction = answers.predict(logits)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from imr_fast.core.loop import Head, Loop, Scores
 from imr_fast.kernels import graphs
+from imr_fast.kernels.dt.heads import HeadsLoop
 from imr_fast.kernels.dt.reference import Kernels
 from imr_fast.kernels.variants import Lazy
 
@@ -40,33 +41,22 @@ class ScoredCudnnKernels(ScoredKernels, CudnnKernels):
     pass
 
 
-class _ScoredLoop(Loop):
-    rule = "pixels"
-
+class _ScoredLoop(HeadsLoop):
     def __init__(self, kernels: Kernels, state: Tensor) -> None:
         self._kernels = kernels
         self.state = state.detach().clone(memory_format=torch.channels_last)
         self._open = (kernels.x != 0).any(1).to(torch.uint8).contiguous()
         self._target = torch.zeros_like(self._open)
         self._terms = state.new_ones(len(state), dtype=torch.int64)
-        self._added: list[tuple[Tensor, Tensor]] = []
         self.add_heads(())
         self.resume(None, None)
 
-    def _new_sums(self) -> tuple[Tensor, Tensor]:
-        batch, _, height, width = self.state.shape
-        total = self.state.new_zeros(batch, 2, height, width, dtype=torch.float32)
-        return total, torch.zeros_like(total)
-
     def add_heads(self, heads: Sequence[Head]) -> None:
-        self._kernels = kernels = self._kernels.with_heads(heads)
-        self._added += [self._new_sums() for _ in heads]
+        super().add_heads(heads)
+        kernels = self._kernels
         thirds = (kernels.weights[places[2]].detach() for places in kernels.heads)
         self._taps = [weight.float().permute(0, 2, 3, 1).contiguous() for weight in thirds]
         self._newest = Scores.zeros(self.state, len(kernels.heads) * len(self.state))
-
-    def sums(self, head: int) -> tuple[Tensor | None, Tensor | None]:
-        return self._added[head - 1] if head else (self.total, self.last)
 
     def resume(self, total: Tensor | None, last: Tensor | None) -> None:
         self.total, self.last = (t if t is None else t.float().contiguous() for t in (total, last))

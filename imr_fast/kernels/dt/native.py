@@ -1,7 +1,7 @@
 """What the CPU and CUDA kernels share: padded channels-last buffers, the loop and the gradient."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
-from imr_fast.core.loop import Head, Loop, Scores
+from imr_fast.core.loop import Loop, Scores
 from imr_fast.kernels import native
+from imr_fast.kernels.dt.heads import HeadsLoop
 from imr_fast.kernels.dt.reference import Kernels
 
 Readout = tuple[Tensor | None, ...]  # DtReadout of csrc/arguments.h
@@ -127,8 +128,8 @@ class _Conv(torch.autograd.Function):
         return grad_h, grad_weight, grad if ctx.needs_input_grad[2] else None, None, None, None
 
 
-class NativeLoop(Loop):
-    rule = "pixels"
+class NativeLoop(HeadsLoop):
+    _kernels: NativeKernels
 
     def __init__(self, kernels: NativeKernels, state: Tensor) -> None:
         self._kernels = kernels
@@ -136,19 +137,6 @@ class NativeLoop(Loop):
         self._recall = kernels.padded(kernels.recall)
         self._open = (kernels.x != 0).any(1).contiguous()
         self.state = _unpadded(self._state, kernels.width)
-        self._added: list[tuple[Tensor, Tensor]] = []
-
-    def _new_sums(self) -> tuple[Tensor, Tensor]:
-        batch, height, width, _ = self._state.shape
-        total = self._state.new_zeros(batch, 2, height, width, dtype=torch.float32)
-        return total, torch.zeros_like(total)
-
-    def add_heads(self, heads: Sequence[Head]) -> None:
-        self._kernels = self._kernels.with_heads(heads)
-        self._added += [self._new_sums() for _ in heads]
-
-    def sums(self, head: int) -> tuple[Tensor | None, Tensor | None]:
-        return self._added[head - 1] if head else (self.total, self.last)
 
     def advance(self, steps: int, *, average: bool = True) -> None:
         for part in self._parts(steps):
