@@ -15,6 +15,8 @@ from imr_fast.reports.compare import compare
 from imr_fast.training.optimizers import AdamATan2
 from imr_fast.training.run import run_training
 
+__version__ = "0.3.0"
+
 __all__ = [
     "AdamATan2",
     "DeepThinking",
