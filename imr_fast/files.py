@@ -10,24 +10,31 @@ import time
 import urllib.parse
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import yaml
 
 from imr_fast.errors import InputError
 
+if TYPE_CHECKING:
+    import filelock
+
 PARTIAL = ".partial"
 LOCK = ".imr_fast.lock"
+MARKER = ".imr_fast.busy"  # takes the lock's place on a file system that has no flock
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _HUB = re.compile(
     r"hf://(?:(model|dataset|space)s/)?([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?"
 )
 
 
 def path_of(name: str | os.PathLike[str]) -> Path:
-    """With ~ as the home folder, also where no shell has seen it."""
+    """Return the path, with ~ as the home folder even where no shell has expanded it."""
     return Path(os.path.expanduser(name))  # noqa: PTH111 (Path raises for an unknown user)
 
 
 def begins_with(path: Path, mark: bytes, within: int = 1024) -> bool:
-    """Whether `mark` is among a file's first bytes."""
+    """Tell whether `mark` is among a file's first `within` bytes."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -35,6 +42,7 @@ def begins_with(path: Path, mark: bytes, within: int = 1024) -> bool:
 
 
 def refuse_to_replace(paths: Iterable[Path], is_ours: Callable[[Path], bool]) -> None:
+    """Raise InputError if any of the paths exists and is somebody else's file."""
     for path in paths:
         if path.exists() and not is_ours(path):
             raise InputError(
@@ -43,22 +51,40 @@ def refuse_to_replace(paths: Iterable[Path], is_ours: Callable[[Path], bool]) ->
             )
 
 
-@contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Be the only command that writes to a folder. If it is new and stays empty, it goes again."""
+def _lock(folder: Path) -> "filelock.BaseFileLock":
+    """Take the folder's lock, or refuse if another command has it."""
     import filelock
 
+    lock: filelock.BaseFileLock = filelock.FileLock(folder / LOCK)
+    try:
+        try:
+            lock.acquire(blocking=False)
+        except (OSError, NotImplementedError) as error:  # older filelocks raise the second
+            if isinstance(error, OSError) and error.errno not in _NO_FLOCK:
+                raise
+            (folder / LOCK).unlink(missing_ok=True)
+            lock = filelock.SoftFileLock(folder / MARKER)
+            lock.acquire(blocking=False)
+    except filelock.Timeout:
+        # Without flock, nothing releases the lock of a command that was killed on another machine.
+        raise InputError(
+            f"{folder}: is in use by another command that is still running. If you know that "
+            f"none is, delete {lock.lock_file}"
+        ) from None
+    return lock
+
+
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Be the only command that writes to a folder. A new folder that stays empty is removed."""
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / LOCK)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"{folder}: is in use by another command that is still running") from None
+    lock = _lock(folder)
     try:
         yield
     except OSError as error:
-        made = [] if error.errno == errno.ENOSPC else made  # a full disk is no refusal
+        if error.errno == errno.ENOSPC:  # the command was not refused, and can be resumed here
+            made = []
         raise
     finally:
         (folder / LOCK).unlink(missing_ok=True)
@@ -85,15 +111,18 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_bytes(path: Path, data: bytes) -> None:
+    """Write a file atomically."""
     with replacing(path) as scratch:
         scratch.write_bytes(data)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a file atomically, as UTF-8."""
     write_bytes(path, text.encode(errors="replace"))
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the object that a JSON file holds."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -101,6 +130,45 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path}: expected a JSON object")
     return content
+
+
+class _YamlLoader(yaml.SafeLoader):
+    """Refuses a key that stands twice, where PyYAML would silently take the last."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        keys = [str(key.value).replace("-", "_") for key, _ in node.value]
+        for key in keys:
+            if keys.count(key) > 1:
+                problem = f"{key} is set twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+# In YAML 1.2, 1e-4 is a number. PyYAML follows 1.1, where it is text.
+_YamlLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None
+)
+
+
+def parse_yaml(text: str | bytes, where: object) -> dict[str, Any]:
+    """Return the mapping that a YAML text holds. `where` names the text in an error."""
+    try:
+        content = yaml.load(text, _YamlLoader)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"{where}: cannot be read as YAML: {cause}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{where}: expected lines of the form `name: value`")
+    return {str(name): value for name, value in content.items()}
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Return the mapping that a YAML file holds."""
+    try:
+        text = path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be read as YAML: {error}") from error
+    return parse_yaml(text, path)
 
 
 def check_format(found: object, newest: int, path: Path) -> None:
@@ -113,30 +181,31 @@ def check_format(found: object, newest: int, path: Path) -> None:
 
 
 def unused_folder(label: str) -> Path:
-    """A new name under runs/. The random part keeps apart jobs that start in the same second."""
+    """Return a new name under runs/. Its random part separates jobs of the same second."""
     return Path("runs", f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
 def download(address: str, *, folders: bool = False) -> Path:
-    """The cached copy of hf://[datasets/]owner/repo[@revision]/file.
+    """Return the cached copy of hf://[datasets/]owner/repo[@revision]/file.
 
     With `folders`, an address whose last part has no suffix stands for all that is in it.
     """
     import huggingface_hub
 
-    if not (parts := _HUB.fullmatch(address)) or not (parts[4] or folders):
+    parts = _HUB.fullmatch(address)
+    if not parts or not (parts[4] or folders):
         raise InputError(
             f"{address}: expected hf://owner/repo/file, or hf://datasets/owner/repo@revision/file"
         )
     kind, repo, revision, name = parts.groups("")
     options: dict[str, Any] = {"repo_type": kind or "model"}
-    options |= {"revision": urllib.parse.unquote(revision)} if revision else {}
+    if revision:
+        options["revision"] = urllib.parse.unquote(revision)
     try:
         if folders and not Path(name).suffix:
             wanted = [f"{name.rstrip('/')}/*"] if name else None
-            return Path(
-                huggingface_hub.snapshot_download(repo, allow_patterns=wanted, **options), name
-            )
+            snapshot = huggingface_hub.snapshot_download(repo, allow_patterns=wanted, **options)
+            return Path(snapshot, name)
         return Path(huggingface_hub.hf_hub_download(repo, name, **options))
     except Exception as error:  # the client's errors differ from release to release
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -14,7 +14,7 @@ Overrides = Mapping[str, Any] | str | os.PathLike[str] | None
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """An upstream's own file."""
-    return yamls.parse(path.read_bytes(), path, is_foreign=True)
+    return yamls.parse(path.read_bytes(), path)
 
 
 def number(value: Any) -> Any:
