@@ -4,12 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from imr_fast.core import trees
-from imr_fast.core.state import State, wide
+from imr_fast.core.tensors import State, finite_logits, finite_rows  # noqa: F401
 
 
 @dataclass
@@ -40,22 +38,4 @@ def _unflatten(values: Iterable[Any], context: tuple[str, tuple[str, ...]]) -> O
 _pytree.register_pytree_node(Output, _flatten, _unflatten, serialized_type_name="imr_fast.Output")
 
 
-def sound_rows(logits: Tensor) -> Tensor:
-    """A logit of −∞ only masks its class, unless all are."""
-    if not (logits.is_floating_point() and logits.numel()):
-        return torch.ones(logits.shape[:1], dtype=torch.bool, device=logits.device)
-    rows = logits.detach().unsqueeze(-1)
-    return rows.amax(tuple(range(min(1, logits.dim()), rows.dim()))).isfinite()
-
-
-def finite_rows(logits: Tensor, state: State) -> Tensor:
-    """For each row of `logits`, whether it and its part of the state are finite."""
-    finite = sound_rows(logits)
-    for part in trees.tensors(state):
-        if part.is_floating_point():
-            # A sum carries any NaN or infinity, and needs no temporary of the state's size.
-            rows = part.detach().unsqueeze(-1)
-            first = 1 if logits.dim() and part.shape[:1] == logits.shape[:1] else 0
-            sums = rows.sum(tuple(range(first, rows.dim())), dtype=wide(part.dtype))
-            finite = finite & sums.isfinite().to(finite.device)
-    return finite
+sound_rows = finite_logits  # TEMPORARY

@@ -16,7 +16,7 @@ def seeded_start(start: Callable[[Any], State], x: Any, noise: Noise) -> State:
     """start(x). If that draws random numbers, it is called again for one example at a time."""
     inputs = trees.tensors(x)
     device = inputs[0].device if inputs else torch.device("cpu")
-    if not noise.covers_start or is_capturing(device):
+    if not noise.covers_own_draws or is_capturing(device):
         return start(x)
     with randomness.seeded(0, device):
         before = randomness.marks(device)

@@ -86,7 +86,7 @@ class Trajectory:
     def dynamics(self) -> Dynamics:
         if self._dynamics is None:
             noise = Noise(self.noise, self._generator, self._examples.seeds)
-            noise.covers_start &= not self._is_seeded
+            noise.covers_own_draws &= not self._is_seeded
             self._dynamics = self.model.bind(self.x, noise, self.backend)
         return self._dynamics
 
@@ -196,7 +196,7 @@ class Trajectory:
         return out
 
     def _guard(self, start: State, plan: Plan) -> Guard:
-        modules, reads = self.dynamics.modules, self.dynamics._reads
+        modules, reads = self.dynamics.modules, self.dynamics.reads or self.dynamics._reads
         if plan.grad_steps is None or not plan.lean:
             return Guard(None, (), start)
         own = [self.model] if isinstance(self.model, torch.nn.Module) else []

@@ -105,15 +105,15 @@ class GraphedLoop(PlainLoop):
         self._stages: dict[bool, _Stage | None] = {}  # by whether the steps are averaged
         self._is_resumed = False
 
-    def resume(self, total: Tensor | None, last: Tensor | None) -> None:
-        super().resume(total, last)
+    def resume(self, total: Tensor | None, last: Tensor | None, depth: int = 0) -> None:
+        super().resume(total, last, depth)
         self._is_resumed = total is not None
 
     def advance(self, steps: int, *, average: bool = True) -> None:
         usable = steps and graphs.allowed(self._device) and _is_unobserved()
-        is_long = self._is_resumed or self._depth + steps >= 2 * UNROLLED
+        is_long = self._is_resumed or self.depth + steps >= 2 * UNROLLED
         if usable and is_long and average not in self._stages:
-            if steps < 2 and (not self._depth or (average and self.total is None)):
+            if steps < 2 and (not self.depth or (average and self.total is None)):
                 return super().advance(steps, average=average)
             steps -= self._find_stage(steps, average)
         stage = self._stages.get(average) if usable else None
@@ -138,7 +138,7 @@ class GraphedLoop(PlainLoop):
         if not all(type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided for t in own):
             self._give_up(average, "gets a tensor that is sparse or of a subclass")
             return min(1, steps - 1)
-        depth = torch.full((), self._depth, device=self._device)  # a number would differ
+        depth = torch.full((), self.depth, device=self._device)  # a number would differ
         work = Work(partial(self._take_step, depth, average), system.roots, ())
         trace, facts = rehearse(work, self._device, [*own, depth])
 
@@ -192,13 +192,13 @@ class GraphedLoop(PlainLoop):
         stage.user = self._token
         _copy(stage.carried, carried)
         if system.reads_depth:
-            stage.depth.fill_(self._depth)
+            stage.depth.fill_(self.depth)
         for count, times in zip((UNROLLED, 1), divmod(steps, UNROLLED), strict=True):
             run, results = partial(self._steps, stage, count), trees.tensors(stage.carried)
             work = Work(run, system.roots, system.modules, results)
             for _ in range(times):
                 stage.graphs.run(count, work)
-        self._depth += steps
+        self.depth += steps
         self.state, *sums = copy_state(stage.carried)
         self.total, self.last = sums or (self.total, self.last)
 

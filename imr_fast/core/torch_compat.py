@@ -1,0 +1,196 @@
+"""Every private name of torch that the package uses.
+
+A new torch may rename any of them. tests/core/test_torch_compat.py has a test for each, which says
+what depends on it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+F = TypeVar("F", bound=Callable[..., Any])
+Compiler = Callable[[Any], Any]
+
+# What torch.save writes into a pickle for a tensor, and for a parameter, as (module, name).
+REBUILD_TENSOR = ("torch._utils", "_rebuild_tensor_v2")
+REBUILD_PARAMETER = (
+    ("torch._utils", "_rebuild_parameter"),
+    ("torch._utils", "_rebuild_parameter_with_state"),
+)
+
+
+# Modes
+
+
+def is_transformed() -> bool:
+    """Tell whether torch.func's grad, vmap or the like is at work."""
+    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+
+
+def is_exporting() -> bool:
+    """Tell whether torch.export is tracing.
+
+    Before torch 2.12, torch.compiler.is_exporting() is true under torch.compile too.
+    """
+    return torch.compiler._is_exporting_flag
+
+
+def operators_are_observed() -> bool:
+    """Tell whether autograd, torch.func or a dispatch mode must see every operator that runs."""
+    is_dual = forward_ad._current_level >= 0 or is_transformed()
+    return torch.is_grad_enabled() or is_dual or torch._C._len_torch_dispatch_stack() > 0
+
+
+def bytes_of(tensor: Tensor) -> bytes:
+    """Return the bytes of a CPU tensor, also under torch.func, whose tensors have no storage."""
+    with torch._C._DisableFuncTorch():
+        return tensor.numpy().tobytes()
+
+
+# Autograd
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """Return a counter that rises with each write in place. Inference tensors have none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` at the end of the backward pass that is running."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# One launch for many tensors
+
+
+def foreach_add_(targets: Sequence[Tensor], terms: Sequence[Tensor] | float) -> None:
+    """Add each term, or one number, to its target in place."""
+    torch._foreach_add_(targets, terms)  # type: ignore[arg-type]
+
+
+def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source into its target."""
+    torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
+
+
+def foreach_zero_(targets: Sequence[Tensor]) -> None:
+    """Fill each target with zeros."""
+    torch._foreach_zero_(targets)  # type: ignore[arg-type]
+
+
+# CUDA graphs
+
+
+def end_allocating_to_pool(device_index: int, pool: Any) -> None:
+    """Stop the allocator from serving a capture that has failed."""
+    torch._C._cuda_endAllocateToPool(device_index, pool)
+
+
+def release_pool(device_index: int, pool: Any) -> None:
+    """Give up a failed capture's claim on its memory pool."""
+    torch._C._cuda_releasePool(device_index, pool)
+
+
+def clear_cublas_workspaces() -> None:
+    """Make cuBLAS allocate a new workspace at its next call on each stream."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+# The compiler
+
+
+def mark_constant(function: F) -> F:
+    """Do what torch.compiler.assume_constant_result does, without its import of seconds."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def uncompiled(module: Any) -> Any:
+    """Return the module within torch.compile's wrapper. Anything else is returned as it is."""
+    if not isinstance(module, nn.Module):
+        return module
+    return dict(module.named_children()).get("_orig_mod", module)
+
+
+def compiler_is_imported() -> bool:
+    """Tell whether anything can have been compiled. Importing the compiler takes seconds."""
+    return "_dynamo" in vars(torch)
+
+
+def outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Break the graph that is being compiled, and return function(compiler, *arguments).
+
+    `compiler` is the caller's own torch.compile, or None if torch does not say which that is.
+    """
+    # Wrapped at each call, since wrapping imports the compiler.
+    return torch.compiler.disable(_leave_graph, recursive=False)(function, arguments)
+
+
+def _leave_graph(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    frames: Any = torch._dynamo.eval_frame
+    callback = frames.set_eval_frame(None)
+    try:
+        unwrap = getattr(frames, "innermost_backend", None) or getattr(frames, "innermost_fn", None)
+        compiler = frames.optimize(unwrap(callback)) if callback and unwrap else None
+        return function(compiler, *arguments)
+    finally:
+        frames.set_eval_frame(callback)
+
+
+# Pytrees
+
+
+def open_node(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """Return a pytree node's children and a function that builds it from others; or None."""
+    children, layout = _pytree.tree_flatten(node, is_leaf=lambda other: other is not node)
+    if layout.is_leaf():
+        return None
+    return children, lambda others: _pytree.tree_unflatten(others, layout)
+
+
+def register_node(
+    kind: type, flatten: Callable[..., Any], unflatten: Callable[..., Any], name: str
+) -> None:
+    """Make a class a pytree node, which exported programs know by `name`."""
+    _pytree.register_pytree_node(kind, flatten, unflatten, serialized_type_name=name)
+
+
+# The inside of a module
+
+_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"}
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own dictionary of parameters, in which functional_call lends others."""
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own dictionary of buffers."""
+    return module._buffers
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own dictionary of children. It is empty while one is unpickled."""
+    return vars(module).get("_modules", {})
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """Return the attributes that are neither registered nor nn.Module's own bookkeeping."""
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+
+
+class ConvertibleModule(nn.Module):
+    """A module that hears of `to`, `cuda`, `double` and their like, which have no public hook."""
+
+    def convert(self, convert_tensors: Callable[[], object]) -> None:
+        """Call `convert_tensors`, which converts every parameter and buffer."""
+        convert_tensors()
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        self.convert(lambda: nn.Module._apply(self, fn, recurse))
+        return self
