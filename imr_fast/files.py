@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import safetensors
 import yaml
 
 from imr_fast.errors import InputError
@@ -130,6 +131,21 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path}: expected a JSON object")
     return content
+
+
+def checkpoint_header(path: Path) -> dict[str, Any] | None:
+    """Return the header of one of our checkpoints as stored, or None for other safetensors."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get("imr_fast")
+        return None if text is None else dict(json.loads(text))
+    except (safetensors.SafetensorError, OSError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: the checkpoint is damaged or incomplete ({error})") from error
+
+
+def stored_identity(path: Path) -> str | None:
+    """Return the identity of the model that a checkpoint loads as, if the file states it."""
+    return (checkpoint_header(path) or {}).get("model_sha256")
 
 
 class _YamlLoader(yaml.SafeLoader):
