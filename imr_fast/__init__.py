@@ -2,8 +2,7 @@
 
 from imr_fast.checkpoints.loading import load
 from imr_fast.checkpoints.own import save
-from imr_fast.core.dynamics import Dynamics
-from imr_fast.core.reasoner import Reasoner
+from imr_fast.core.model import Dynamics, Reasoner
 from imr_fast.core.task import Task
 from imr_fast.engine.module import ImR
 from imr_fast.engine.rollout import rollout
@@ -11,6 +10,8 @@ from imr_fast.engine.tangents import lyapunov
 from imr_fast.evaluation.run import run_evaluation
 from imr_fast.models.deep_thinking import DeepThinking
 from imr_fast.models.eqr import EqR
+from imr_fast.models.generation import generate
+from imr_fast.models.looped_decoder import loop_decoder
 from imr_fast.reports.compare import compare
 from imr_fast.training.optimizers import AdamATan2
 from imr_fast.training.run import run_training
@@ -26,7 +27,9 @@ __all__ = [
     "Reasoner",
     "Task",
     "compare",
+    "generate",
     "load",
+    "loop_decoder",
     "lyapunov",
     "rollout",
     "run_evaluation",
