@@ -27,6 +27,7 @@ from imr_fast.errors import InputError, check_count, check_number
 
 PADDING = -1  # stands in x where a sequence has no token
 DEFAULT_MAX_LENGTH = 512  # the tokens that a text is cut into, unless the model's context is less
+PROMPT_PIECE = 128  # the tokens of a prompt that are read at once
 
 Cache = Any  # the keys and values of earlier tokens, for one pass through some of the layers
 Tokens = Tensor | Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Any]
@@ -61,13 +62,17 @@ class LanguageModel(Trainable):
         self._autocast_dtype: torch.dtype | None = None
 
     @abc.abstractmethod
-    def encode(self, tokens: Tensor, mask: Tensor, cache: Cache = None) -> Any:
-        """Run the prelude, and return all that the other layers need. `.hidden` is its output, e.
+    def embed(self, tokens: Tensor, mask: Tensor, *, has_cache: bool = False) -> Any:
+        """Return the embeddings as `.hidden`, with the masks and positions that the layers need.
 
         Args:
             tokens: (batch, length), with any valid token in place of padding.
             mask: (batch, cached + length), False on padding. The tokens are its last columns.
         """
+
+    @abc.abstractmethod
+    def encode(self, embedded: Any, cache: Cache = None) -> Any:
+        """Run the prelude, and return `embedded` with its output, e, as `.hidden`."""
 
     @abc.abstractmethod
     def start(self, encoded: Any, draw_normal: Callable[[], Tensor]) -> Tensor:
@@ -253,7 +258,8 @@ class _Sequences(Dynamics):
     def start(self, state: Tensor | None) -> Tensor:
         if self.encoded is None:
             with self._model.autocast():
-                self.encoded = self._model.encode(self._tokens.clamp(min=0), self.mask)
+                embedded = self._model.embed(self._tokens.clamp(min=0), self.mask)
+                self.encoded = self._model.encode(embedded)
         hidden = self.encoded.hidden
         if state is None:
             draw = functools.partial(_start_draws, self._noise, self.mask, hidden.shape[-1])
@@ -341,12 +347,12 @@ def generate(
     prompts = _aligned_right(lm.padded(tokens))
     sequences = nn.functional.pad(prompts, (0, new_tokens), value=PADDING)
     mask = nn.functional.pad(prompts != PADDING, (0, new_tokens), value=True)
-    decoder = _CachedDecoder(lm, mask, Noise(0.0, generator, seeds), depth)
+    decoder = _CachedDecoder(lm, mask, Noise(0.0, generator, seeds), depth=depth, burn_in=burn_in)
     stop_tokens = torch.tensor(list(stop), dtype=torch.int64, device=prompts.device)
     has_ended = torch.zeros(len(prompts), dtype=torch.bool, device=prompts.device)
     unread = prompts
     for column in range(prompts.shape[1], sequences.shape[1]):
-        logits = decoder.next_logits(unread, burn_in=burn_in)
+        logits = decoder.next_logits(unread)
         if not logits.amax(-1).isfinite().all():
             raise InputError(
                 f"the logits are not finite at depth {depth} in {lm.dtype}; try a smaller depth, "
@@ -385,34 +391,50 @@ def _choose(
 
 
 class _CachedDecoder:
-    """Reads a batch of sequences piece by piece, with a cache for the prelude and each recurrence.
+    """Reads a batch of sequences piece by piece, with keys and values for each recurrence.
 
-    `mask` covers all the tokens that will ever be read.
+    `mask` covers all the tokens that will ever be read. The coda takes the states of all averaged
+    recurrences as one batch, since a single token's time goes into reading the weights.
     """
 
-    def __init__(self, model: LanguageModel, mask: Tensor, noise: Noise, depth: int) -> None:
+    def __init__(
+        self, model: LanguageModel, mask: Tensor, noise: Noise, *, depth: int, burn_in: int
+    ) -> None:
         self._model = model
         self._mask = mask
+        self._burn_in = burn_in
         self._draws = functools.cache(functools.partial(_start_draws, noise, mask))
         self._prelude_cache = model.new_cache()
-        self._caches = [model.new_cache() for _ in range(depth)]
+        self._core_caches = [model.new_cache() for _ in range(depth)]
+        self._coda_cache = model.new_cache()
         self._tokens_read = 0
 
-    def next_logits(self, tokens: Tensor, *, burn_in: int) -> Tensor:
+    def next_logits(self, tokens: Tensor) -> Tensor:
         """Read (batch, count) further tokens, and return the last one's mean logits (eq. 22)."""
+        with self._model.autocast():
+            for piece in tokens.clamp(min=0).split(PROMPT_PIECE, 1):
+                features = self._read(piece)
+        return self._model.logits(features.mean(0, dtype=accumulate_dtype(features.dtype)))
+
+    def _read(self, tokens: Tensor) -> Tensor:
+        """Return the last token's features: (averaged recurrences, batch, width)."""
         model = self._model
         first = self._tokens_read
-        end = first + tokens.shape[1]
-        self._tokens_read = end
-        features = []
-        with model.autocast():
-            encoded = model.encode(tokens.clamp(min=0), self._mask[:, :end], self._prelude_cache)
-            width = encoded.hidden.shape[-1]
-            state = model.start(encoded, lambda: self._draws(width)[:, first:end])
-            is_padding = ~self._mask[:, first:end, None]
-            for done, cache in enumerate(self._caches):
-                state = model.step(state, encoded, cache).to(state.dtype).masked_fill(is_padding, 0)
-                if done >= burn_in:
-                    newest = model.features(state, encoded, cache)[:, -1]
-                    features.append(newest.to(accumulate_dtype(newest.dtype), copy=True))
-        return model.logits(torch.stack(features).mean(0))
+        self._tokens_read += tokens.shape[1]
+        mask = self._mask[:, : self._tokens_read]
+        is_padding = ~mask[:, first:, None]
+
+        encoded = model.encode(model.embed(tokens, mask, has_cache=True), self._prelude_cache)
+        width = encoded.hidden.shape[-1]
+        state = model.start(encoded, lambda: self._draws(width)[:, first : self._tokens_read])
+        states = []
+        for cache in self._core_caches:
+            state = model.step(state, encoded, cache).to(state.dtype).masked_fill(is_padding, 0)
+            states.append(state)
+
+        averaged = states[self._burn_in :]
+        copies = len(averaged)
+        if copies > 1:
+            encoded = model.embed(tokens.repeat(copies, 1), mask.repeat(copies, 1), has_cache=True)
+        features = model.features(torch.cat(averaged), encoded, self._coda_cache)
+        return features[:, -1].unflatten(0, (copies, -1))

@@ -89,9 +89,9 @@ class Positions:
 
 @dataclass(frozen=True)
 class Encoded:
-    """What the prelude leaves for the core and the coda."""
+    """A batch of tokens, as the layers take it."""
 
-    hidden: Tensor  # e: (batch, length, width)
+    hidden: Tensor  # (batch, length, width): the embeddings, and after the prelude e
     positions: Positions
 
 
@@ -227,10 +227,12 @@ class Huginn(LanguageModel):
         self.ln_f = RMSNorm(config)
         self.lm_head = nn.Linear(config.width, config.vocab_size, bias=False)
 
-    def encode(self, tokens: Tensor, mask: Tensor, cache: KeysAndValues | None = None) -> Encoded:
-        embedded = self.wte(tokens) * self.config.embed_scale
-        positions = Positions.of(self.config, mask, embedded)
-        return Encoded(self.prelude(embedded, positions, cache), positions)
+    def embed(self, tokens: Tensor, mask: Tensor, *, has_cache: bool = False) -> Encoded:
+        hidden = self.wte(tokens) * self.config.embed_scale
+        return Encoded(hidden, Positions.of(self.config, mask, hidden))
+
+    def encode(self, embedded: Encoded, cache: KeysAndValues | None = None) -> Encoded:
+        return Encoded(self.prelude(embedded.hidden, embedded.positions, cache), embedded.positions)
 
     def start(self, encoded: Encoded, draw_normal: Callable[[], Tensor]) -> Tensor:
         # Mapping the quantiles cuts the distribution without drawing a second time.

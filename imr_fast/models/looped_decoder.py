@@ -59,9 +59,9 @@ class LayerCall:
 
 @dataclass(frozen=True)
 class Encoded:
-    """What the layers before the loop leave for the others."""
+    """A batch of tokens, as the layers take it."""
 
-    hidden: Tensor  # e: (batch, length, width)
+    hidden: Tensor  # (batch, length, width): the embeddings, and after the first layers e
     calls: list[LayerCall]  # for each layer
     cache: Cache  # the one that the calls hold, which stands for each pass's own
 
@@ -96,43 +96,12 @@ class LoopedDecoder(LanguageModel):
         loop = {"layers": list(self.config.layers), "inject": self.config.inject}
         return super().overrides() | loop
 
-    def encode(self, tokens: Tensor, mask: Tensor, cache: Cache = None) -> Encoded:
-        self._check_length(mask)
-        embedded = self._embed(tokens, mask, has_cache=cache is not None)
-        before_loop = range(self.config.layers[0])
-        hidden = self._run_layers(before_loop, embedded.hidden, embedded, cache)
-        return Encoded(hidden, embedded.calls, embedded.cache)
-
-    def start(self, encoded: Encoded, draw_normal: Callable[[], Tensor]) -> Tensor:
-        return encoded.hidden
-
-    def step(self, state: Tensor, encoded: Encoded, cache: Cache = None) -> Tensor:
-        injected = torch.lerp(state, encoded.hidden, self.config.inject)
-        return self._run_layers(range(*self.config.layers), injected, encoded, cache)
-
-    def features(self, state: Tensor, encoded: Encoded, cache: Cache = None) -> Tensor:
-        after_loop = range(self.config.layers[1], len(encoded.calls))
-        norm = self.decoder.get_submodule(self._norm_name)
-        return norm(self._run_layers(after_loop, state, encoded, cache))
-
-    def new_cache(self) -> Cache:
-        return import_transformers().DynamicCache()
-
-    def _run_layers(self, numbers: range, hidden: Tensor, encoded: Encoded, cache: Cache) -> Tensor:
-        layers = self.decoder.get_submodule(self._layers_name)
-        for number in numbers:
-            call = encoded.calls[number]
-            if cache is not None:
-                call = call.replacing(encoded.cache, cache)
-            output = layers[number](hidden, *call.args, **call.kwargs)
-            hidden = output if isinstance(output, Tensor) else output[0]
-        return hidden
-
-    def _embed(self, tokens: Tensor, mask: Tensor, *, has_cache: bool) -> Encoded:
+    def embed(self, tokens: Tensor, mask: Tensor, *, has_cache: bool = False) -> Encoded:
         """Run the library's own forward pass over layers that only note their arguments.
 
         So the embedding, the masks and RoPE are the library's, whatever the architecture.
         """
+        self._check_length(mask)
         layers = self.decoder.get_submodule(self._layers_name)
         inputs: list[Tensor] = []
         calls: list[LayerCall] = []
@@ -164,6 +133,36 @@ class LoopedDecoder(LanguageModel):
                 **{self._cache_keyword: cache},
             )
         return Encoded(inputs[0], calls, cache)
+
+    def encode(self, embedded: Encoded, cache: Cache = None) -> Encoded:
+        before_loop = range(self.config.layers[0])
+        hidden = self._run_layers(before_loop, embedded.hidden, embedded, cache)
+        return Encoded(hidden, embedded.calls, embedded.cache)
+
+    def start(self, encoded: Encoded, draw_normal: Callable[[], Tensor]) -> Tensor:
+        return encoded.hidden
+
+    def step(self, state: Tensor, encoded: Encoded, cache: Cache = None) -> Tensor:
+        injected = torch.lerp(state, encoded.hidden, self.config.inject)
+        return self._run_layers(range(*self.config.layers), injected, encoded, cache)
+
+    def features(self, state: Tensor, encoded: Encoded, cache: Cache = None) -> Tensor:
+        after_loop = range(self.config.layers[1], len(encoded.calls))
+        norm = self.decoder.get_submodule(self._norm_name)
+        return norm(self._run_layers(after_loop, state, encoded, cache))
+
+    def new_cache(self) -> Cache:
+        return import_transformers().DynamicCache()
+
+    def _run_layers(self, numbers: range, hidden: Tensor, encoded: Encoded, cache: Cache) -> Tensor:
+        layers = self.decoder.get_submodule(self._layers_name)
+        for number in numbers:
+            call = encoded.calls[number]
+            if cache is not None:
+                call = call.replacing(encoded.cache, cache)
+            output = layers[number](hidden, *call.args, **call.kwargs)
+            hidden = output if isinstance(output, Tensor) else output[0]
+        return hidden
 
     def _check_length(self, mask: Tensor) -> None:
         """Refuse more tokens than a table of learned positions has rows. RoPE has no such end."""
