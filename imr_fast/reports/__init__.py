@@ -1,1 +1,1 @@
-"""Showing results: tables, plots, the HTML page, and comparisons. It runs no model."""
+"""Showing, storing and comparing the results of evaluations. Nothing here runs a model."""

@@ -1,138 +1,313 @@
-"""Several reports side by side, with the mean ± sd over seeds."""
+"""Several reports side by side: the mean ± sd over seeds, and paired differences between models."""
 
+import csv
 import itertools
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from imr_fast.errors import InputError
-from imr_fast.files import check_format, path_of, write_bytes, write_text
-from imr_fast.reports import ownership
-from imr_fast.reports.page import page
-from imr_fast.reports.report import FORMAT, READOUTS, Figures, read_report
-from imr_fast.reports.tables import Entry, Table, precision_of, tables
-from imr_fast.reports.text import in_markdown
+import numpy as np
+import torch
 
-_COMPARABLE = ("data_sha256", "depth", "stability_window")
-# With their values in the reports that do not state them.
-_CONDITIONS = {"noise": 0, "precision": None, "burn_in": 0, "early_stop": False, "halt": False}
-_SAME_RUN = ("model_sha256", "seed", "accuracy", "stability")
-_NEEDED = {*_COMPARABLE, "accuracy", "stability", "groups", "valid", "extrapolated", "by_size"}
+from imr_fast.checkpoints.loading import load
+from imr_fast.core.identity import model_identity
+from imr_fast.errors import InputError
+from imr_fast.files import check_format, path_of, read_json, stored_identity, write_text
+from imr_fast.migrate import earlier_model_hash, upgrade_report
+from imr_fast.reports import write
+from imr_fast.reports.report import FORMAT, READOUTS, Difference, Figures, Report, paired_difference
+from imr_fast.reports.tables import (
+    Entry,
+    Table,
+    Tables,
+    caveats,
+    in_markdown,
+    precision_of,
+    tables,
+)
+
+ALL_PAIRS_UP_TO = 8  # rows. Of more, each is paired with the first row and its other readout
+_SAME_IN_A_TABLE = ("data_sha256", "depth", "stability_window")
+_SAME_IN_A_ROW = ("noise", "precision", "burn_in", "early_stop", "halt")
+_SAME_IN_A_ROW_IF_KNOWN = ("task", "trained_readout")
+_SAME_EVALUATION = ("model_sha256", "seed", "accuracy", "stability")
+_NEEDED = {*_SAME_IN_A_TABLE, "accuracy", "stability", "groups", "valid", "extrapolated"}
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Each table has a `title`, a `header` and `rows` of text. It prints as Markdown."""
+    """The result of `compare`. It prints as Markdown, and a notebook shows its plots too.
 
-    tables: list[Table]
+    Attributes:
+        remarks: Sentences that a reader must know beside the tables.
+        differences: By the labels of two rows, the first one's accuracy minus the second one's, as
+            `{"accuracy": d, "low": l, "high": h}` with a paired 95% interval. It is None where a
+            report came without the results of its examples.
+    """
+
     remarks: list[str]
+    differences: dict[tuple[str, str], Difference | None]
+    _tables: Tables = field(repr=False)
+    _entries: Sequence[Entry] = field(repr=False)
+
+    @property
+    def tables(self) -> list[Table]:
+        """Each has a `title`, a `header` and `rows` of text."""
+        return self._tables.all
 
     def __str__(self) -> str:
-        return "\n\n".join([*map(_markdown, self.tables), *map(in_markdown, self.remarks)]) + "\n"
+        parts = [*(table.markdown() for table in self.tables), *map(in_markdown, self.remarks)]
+        return "\n\n".join(parts) + "\n"
 
     _repr_markdown_ = __str__
 
+    def _repr_html_(self) -> str:
+        return self._html(self._pictures())
 
-def _report(source: Any, place: str) -> tuple[str, Figures]:
-    """A name for messages, and the report."""
-    source = getattr(source, "report", source)  # a run's final evaluation
-    if isinstance(source, str | os.PathLike):
-        place, source = str(source), read_report(source)
-    if not isinstance(source, dict):
-        raise InputError(f"{place}: is not a report, a path, or a run that was evaluated")
-    check_format(source.get("format"), FORMAT, Path(place))
-    if missing := sorted(_NEEDED - source.keys()):
-        raise InputError(f"{place}: is not an evaluation report: it has no {missing[0]!r}")
-    return place, source
+    def _pictures(self) -> dict[str, bytes]:
+        from imr_fast.reports import plots
 
+        pictures = plots.accuracy_plots(self._entries)
+        return {f"comparison-{name}": png for name, png in pictures.items()}
 
-def _check_poolable(named: list[tuple[str, Figures]]) -> None:
-    """The reports of one row are seeds: each another run of the same experiment."""
-    for (place, report), (other, earlier) in itertools.combinations(reversed(named), 2):
-        for key, usual in _CONDITIONS.items():
-            if report.get(key, usual) != earlier.get(key, usual):
-                raise InputError(
-                    f"{place}: cannot share a row with {other}: its {key} differs; label it apart"
-                )
-        if all(report.get(key) == earlier.get(key) for key in _SAME_RUN):
-            raise InputError(f"{place}: is the same evaluation as {other}, and would count twice")
+    def _html(self, pictures: dict[str, bytes]) -> str:
+        return write.body_html("Comparison", self.remarks, self._tables, pictures)
+
+    def _write(self, folder: Path) -> None:
+        pictures = self._pictures()
+        write.check_replaceable(folder, [*write.COMPARISON, *pictures])
+        write.replace_pictures(folder, pictures, write.COMPARISON)
+        write_text(folder / "comparison.md", str(self))
+        write_text(folder / "comparison.html", write.page("Comparison", self._html(pictures)))
 
 
-def _entries(models: Mapping[str, Any]) -> list[Entry]:
-    entries, first = [], None
-    for label, sources in models.items():
-        sources = sources if isinstance(sources, list | tuple) else [sources]
-        named = [_report(source, f"report {n} of {label!r}") for n, source in enumerate(sources, 1)]
-        if not named:
-            raise InputError(f"{label!r} has no report")
-        for place, report in named:
-            first = first or (place, report)
-            if key := next((key for key in _COMPARABLE if report[key] != first[1][key]), None):
-                raise InputError(f"{place}: cannot be compared with {first[0]}: its {key} differs")
-        _check_poolable(named)
-        reports, (name, _, readout) = [r for _, r in named], str(label).rpartition(":")
-        if readout in READOUTS:
-            entries.append(Entry(name or readout, readout, reports))
-        else:
-            entries += [Entry(f"{label} {each}".strip(), each, reports) for each in READOUTS]
-    return entries
+@dataclass(frozen=True)
+class _Evaluation:
+    name: str  # for messages
+    report: Figures
+    solved: np.ndarray | None  # (examples, 3): each one's number, and whether each readout is right
 
 
-def _markdown(table: Table) -> str:
-    rows = [f"| {' | '.join(map(in_markdown, line))} |" for line in (table.header, *table.rows)]
-    rule = f"| {' | '.join(['---'] * len(table.header))} |"
-    return "\n".join([f"{in_markdown(table.title)}\n", rows[0], rule, *rows[1:]])
+@dataclass
+class _Entry(Entry):
+    seeds: list[_Evaluation]
 
 
 def compare(models: Mapping[str, Any], *, out: str | os.PathLike[str] | None = None) -> Comparison:
-    """The paper's tables for several models, with the mean ± sd over seeds.
+    """Put several models into the paper's tables, with the mean ± sd over seeds.
 
     Args:
-        models: By label, a report for each seed: itself, its path, or its run. A label that ends
-            in ":mean" or ":last" shows only that readout.
-        out: A folder for comparison.html, comparison.md and the plots.
+        models: For each label, one report or a list with one for each seed. A report is the result
+            of `run_evaluation` or `run_training`, or the path of its file, its folder or its run's
+            folder. A label that ends in ":mean" or ":last" shows only that readout.
+        out: A folder for comparison.html, comparison.md and the plots. By default nothing is
+            written.
+
+    Returns:
+        The `tables`, the `remarks` on them, and the paired `differences` between their rows.
+
+    Raises:
+        InputError: If the reports differ in their data or depth, if those of one label are not
+            seeds of one experiment, or if a run's report is not of its best checkpoint.
     """
     if not isinstance(models, Mapping) or not models:
         raise InputError('name at least one report, as in {"label": [report, ...]}')
-    entries = _entries(models)
-    found = tables(entries, "model")
-    seeds = ", ".join(f"{entry.label}: {len(entry.reports)}" for entry in entries)
-    remarks = [f"Reports in each row, with ± their sample standard deviation: {seeds}."]
-    if any(entry.marked != entry.label for entry in entries):
-        remarks.append("* Extrapolated, since examples were stopped early.")
-    if lost := [
-        f"{e.label}: {n}" for e in entries if (n := sum(r["non_finite"] for r in e.reports))
-    ]:
-        remarks.append(f"Non-finite examples, which count as unsolved: {', '.join(lost)}.")
-    reruns = {e.label: sum(r.get("rerun_in_float32", 0) for r in e.reports) for e in entries}
-    if again := [f"{label}: {count}" for label, count in reruns.items() if count]:
-        remarks.append(f"Examples that overflowed float16, and ran in float32: {', '.join(again)}.")
-    if len({report.get("precision") for entry in entries for report in entry.reports}) > 1:
-        each = [
-            f"{e.label}: {' and '.join(sorted({*map(precision_of, e.reports)}))}" for e in entries
-        ]
-        remarks.append(f"The precisions differ: {', '.join(each)}.")
-    for key in ("noise", "burn_in"):
-        values = {entry.label: entry.reports[0].get(key, 0) for entry in entries}
-        if len(set(values.values())) > 1:
-            each = [f"{label}: {value}" for label, value in values.items()]
-            remarks.append(f"The {key.replace('_', '-')} differs: {', '.join(each)}.")
-    notes = [note for e in entries for report in e.reports for note in report.get("notes", [])]
-    remarks += dict.fromkeys(notes)
-    comparison = Comparison(found, remarks)
-    if out is not None:
-        from imr_fast.reports.plots import accuracy_plots  # matplotlib is slow to import
+    by_label = {str(label): _open_all(str(label), given) for label, given in models.items()}
+    _check_comparable(list(by_label.values()))
 
-        folder, pictures = path_of(out), accuracy_plots(entries)
-        files = {f"comparison-{name}": png for name, png in pictures.items()}
-        ownership.check_replaceable(folder, [*ownership.COMPARISON, *files])
-        stale = set(ownership.written_in(folder, ownership.COMPARISON[2:]))
-        for name, png in files.items():
-            write_bytes(folder / name, png)
-        write_text(folder / "comparison.md", str(comparison))
-        write_text(folder / "comparison.html", page("Comparison", remarks, found, pictures))
-        for path in stale - {folder / name for name in files}:
-            path.unlink()
+    entries = _entries(by_label)
+    differences = {}
+    named = {}
+    for first, second in itertools.combinations(entries, 2):
+        is_wanted = first is entries[0] or first.seeds is second.seeds
+        if len(entries) > ALL_PAIRS_UP_TO and not is_wanted:
+            continue
+        found = _difference(first, second)
+        differences[first.label, second.label] = found
+        named[f"{first.marked} − {second.marked}"] = found
+
+    remarks = _remarks(entries, list(differences.values()))
+    comparison = Comparison(remarks, differences, tables(entries, "model", named), entries)
+    if out is not None:
+        comparison._write(path_of(out))
     return comparison
+
+
+def _open_all(label: str, given: Any) -> list[_Evaluation]:
+    sources = given if isinstance(given, list | tuple) else [given]
+    if not sources:
+        raise InputError(f"{label!r} has no report")
+    return [_open(source, f"report {n} of {label!r}") for n, source in enumerate(sources, 1)]
+
+
+def _open(source: Any, name: str) -> _Evaluation:
+    source = getattr(source, "report", source)  # a run's final evaluation
+    if isinstance(source, str | os.PathLike):
+        path = _report_file(source)
+        report = _checked(read_json(path), str(source))
+        _check_not_stale(path, report)
+        return _Evaluation(
+            str(source), report, _read_solved(path.with_name("examples.csv"), report)
+        )
+    if not isinstance(source, dict):
+        raise InputError(f"{name}: is not a report, a path, or a run that was evaluated")
+    solved = None
+    if isinstance(source, Report):
+        solved = np.array(
+            [(row.example, row.mean_correct, row.last_correct) for row in source.rows]
+        )
+    return _Evaluation(name, _checked(dict(source), name), solved)
+
+
+def _report_file(source: str | os.PathLike[str]) -> Path:
+    given = path_of(source)
+    for path in (given / "report.json", given / "eval" / "report.json", given):
+        if path.is_file():
+            return path
+    raise InputError(
+        f"{source}: is not a report.json, nor a folder that holds one; "
+        "`imr-fast evaluate` makes a report"
+    )
+
+
+def _checked(report: Figures, name: str) -> Figures:
+    check_format(report.get("format"), FORMAT, Path(name))
+    missing = _NEEDED - report.keys()
+    if missing:
+        raise InputError(f"{name}: is not an evaluation report: it has no {min(missing)!r}")
+    return upgrade_report(report)
+
+
+def _check_not_stale(path: Path, report: Figures) -> None:
+    """Refuse a run's eval/ unless it is the evaluation of that run's best checkpoint."""
+    folder = path.absolute().parent
+    best = folder.with_name("best.safetensors") if folder.name == "eval" else None
+    if best and best.is_file() and not _is_report_of(best, report):
+        raise InputError(
+            f"{path}: is the evaluation of another checkpoint than {best.name} beside it; run "
+            f"`imr-fast evaluate {best.parent} --data SOURCE --out {folder} --overwrite`"
+        )
+
+
+def _is_report_of(checkpoint: Path, report: Figures) -> bool:
+    stated = stored_identity(checkpoint)
+    if stated == report["model_sha256"]:
+        return True
+    # One of the two files may be older than the identity, and then only the weights can tell.
+    try:
+        model = load(checkpoint, dtype=torch.float64 if report["precision"] == "float64" else None)
+    except InputError:  # the user's own model, which no file may cause to be built
+        return stated is None
+    return report["model_sha256"] in (model_identity(model), earlier_model_hash(model))
+
+
+def _read_solved(path: Path, report: Figures) -> np.ndarray | None:
+    """Read which examples were solved. Returns None unless the file agrees with the report."""
+    columns = ["example", *(f"{readout}_correct" for readout in READOUTS)]
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            lines = sorted([int(line[name]) for name in columns] for line in csv.DictReader(file))
+    except (OSError, KeyError, TypeError, ValueError, csv.Error):
+        return None
+    solved = np.array(lines)
+    accuracies = [report["accuracy"][readout][-1] for readout in READOUTS]
+    if len(solved) == report["examples"] and np.allclose(solved[:, 1:].mean(0), accuracies):
+        return solved
+    return None
+
+
+def _check_comparable(by_label: list[list[_Evaluation]]) -> None:
+    """Refuse reports of different data, and a row whose reports are not seeds of one experiment."""
+    first = by_label[0][0]
+    for each in itertools.chain(*by_label):
+        for key in _SAME_IN_A_TABLE:
+            if each.report[key] != first.report[key]:
+                raise InputError(
+                    f"{each.name}: cannot be compared with {first.name}: its {key} differs"
+                )
+    for seeds in by_label:
+        for earlier, later in itertools.combinations(seeds, 2):
+            one = earlier.report
+            other = later.report
+            known = [key for key in _SAME_IN_A_ROW_IF_KNOWN if one.get(key) and other.get(key)]
+            for key in (*_SAME_IN_A_ROW, *known):
+                if one[key] != other[key]:
+                    raise InputError(
+                        f"{later.name}: cannot share a row with {earlier.name}: its {key} differs; "
+                        "label it apart"
+                    )
+            if all(one[key] == other[key] for key in _SAME_EVALUATION):
+                raise InputError(
+                    f"{later.name}: is the same evaluation as {earlier.name}, and would count twice"
+                )
+
+
+def _entries(by_label: Mapping[str, list[_Evaluation]]) -> list[_Entry]:
+    """Make each label's rows: one for the readout that it names, or else one for each."""
+    entries = []
+    for label, seeds in by_label.items():
+        reports = [seed.report for seed in seeds]
+        name, _, named = label.rpartition(":")
+        if named not in READOUTS:
+            entries += [_Entry(f"{label} {r}".strip(), r, reports, seeds) for r in READOUTS]
+        elif not name or all(f"{name}:{readout}" in by_label for readout in READOUTS):
+            entries.append(_Entry(f"{name} {named}".strip(), named, reports, seeds))
+        else:
+            entries.append(_Entry(name, named, reports, seeds))
+    return entries
+
+
+def _difference(first: _Entry, second: _Entry) -> Difference | None:
+    """Pair two rows example by example, after averaging each example over a row's seeds."""
+    seeds = [*first.seeds, *second.seeds]
+    solved = [seed.solved for seed in seeds if seed.solved is not None]
+    same_examples = all(np.array_equal(each[:, 0], solved[0][:, 0]) for each in solved)
+    if len(solved) < len(seeds) or not same_examples:
+        is_one_report = first.seeds is second.seeds and len(first.seeds) == 1
+        return first.reports[0].get("mean_minus_last") if is_one_report else None
+    of_first, of_second = np.split(np.stack(solved), [len(first.seeds)])
+    return paired_difference(
+        of_first[:, :, 1 + READOUTS.index(first.readout)].mean(0),
+        of_second[:, :, 1 + READOUTS.index(second.readout)].mean(0),
+    )
+
+
+def _remarks(entries: list[_Entry], differences: list[Difference | None]) -> list[str]:
+    def listed(values: Mapping[str, object]) -> str:
+        return ", ".join(f"{label}: {value}" for label, value in values.items())
+
+    seeds = {entry.label: len(entry.reports) for entry in entries}
+    lines = [f"Reports in each row, with ± their sample standard deviation: {listed(seeds)}."]
+    if differences and max(seeds.values()) > 1:
+        lines.append(
+            "An interval allows for the choice of examples. It takes the seeds as given, so read "
+            "it together with the ± between them."
+        )
+    if None in differences:
+        lines.append("A difference needs the examples.csv of each report, on the same examples.")
+    if any(entry.is_extrapolated for entry in entries):
+        lines.append("* Extrapolated, since examples were stopped early.")
+    for key, meaning in (
+        ("non_finite", "Non-finite examples, which count as unsolved"),
+        ("rerun_in_float32", "Examples that overflowed float16, and ran in float32"),
+    ):
+        counts = {e.label: sum(e.figures(key)) for e in entries if any(e.figures(key))}
+        if counts:
+            lines.append(f"{meaning}: {listed(counts)}.")
+    if len({entry.reports[0]["precision"] for entry in entries}) > 1:
+        names = {e.label: " and ".join(sorted(set(map(precision_of, e.reports)))) for e in entries}
+        lines.append(f"The precisions differ: {listed(names)}.")
+    for key in ("noise", "burn_in", "task"):
+        values = {entry.label: entry.reports[0][key] for entry in entries}
+        if len(set(values.values()) - {None}) > 1:
+            lines.append(f"The {key.replace('_', '-')} differs: {listed(values)}.")
+
+    labels_by_caveat: dict[str, list[str]] = {}
+    for entry in entries:
+        for caveat in dict.fromkeys(itertools.chain(*map(caveats, entry.reports))):
+            labels_by_caveat.setdefault(caveat, []).append(entry.label)
+    for caveat, labels in labels_by_caveat.items():
+        lines.append(caveat if len(labels) == len(entries) else f"{', '.join(labels)}: {caveat}")
+    return lines

@@ -1,33 +1,35 @@
-"""A report and its rows, and reading one from disk."""
+"""The records that an evaluation fills in: the report, its rows, and one example up close."""
 
-import os
+import math
+import statistics
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
-from imr_fast.errors import InputError
-from imr_fast.files import path_of, read_json
+import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
 
-FORMAT = 1
+FORMAT = 2
 READOUTS = ("mean", "last")
 STABILITY = ("stable_correct", "stable_incorrect", "unstable")
-REGIMES = ("fixed point", "cycle", "chaos")
-SELECTIONS = ("vote", "convergence", "pooled", "any")
+REGIMES = ("fixed point", "cycle", "chaos", "diverging")
+SELECTIONS = ("vote", "convergence", "pooled", "any")  # ways to choose among restarts
 ATTEMPTS = (1, 2)  # the k of pass@k
 
-Figures = dict[str, Any]  # a report, or its section for one group
+Figures = dict[str, Any]  # the content of report.json, or its section for one group
 
 
 @dataclass(slots=True)
 class Row:
-    """One line of examples.csv. docs/formats.md describes the columns."""
+    """The results of one example: a line of examples.csv. docs/formats.md describes them."""
 
     example: int
-    size: int | float | str | None
-    start_degree: int | float | str | None
-    updates: int
-    finite: bool
-    stopped_by: str | None
-    stopped_at: int | None
+    size: int | float | str | None = None  # TEMPORARY
+    start_degree: int | float | str | None = None  # TEMPORARY
+    updates: int = 0
+    finite: bool = True
+    stopped_by: str | None = None
+    stopped_at: int | None = None
     mean_correct: bool = False
     last_correct: bool = False
     mean_valid: bool | None = None
@@ -53,47 +55,75 @@ class Row:
     regime: str | None = None
     mean_ballot: str | None = None
     last_ballot: str | None = None
-    groups: dict[str, Any] = field(default_factory=dict)  # all but the size and the start degree
+    groups: dict[str, Any] = field(default_factory=dict)  # such as {"size": 9}
 
 
 class Report(Figures):
-    """The content of report.json. `rows` holds the lines of examples.csv."""
+    """The results of an evaluation: a dict with the content of report.json.
+
+    As the last expression of a notebook's cell, it shows its tables and plots.
+
+    Attributes:
+        rows: The results of each example, as in examples.csv.
+    """
 
     rows: list[Row]
 
+    def _repr_html_(self) -> str:
+        from imr_fast.reports import write  # which imports this module
 
-def read_report(source: str | os.PathLike[str]) -> Figures:
-    """Given its file, its folder or its run's folder."""
-    given = path_of(source)
-    candidates = [given / "report.json", given / "eval" / "report.json", given]
-    path = next((path for path in candidates if path.is_file()), None)
-    if path is None:
-        raise InputError(f"{source}: is not a report.json, nor a folder that holds one")
-    return read_json(path)
+        return write.report_html(self)
 
 
-def groups_of(reports: list[Figures]) -> list[str]:
-    """Those that have several values, each with as many examples in every report."""
+class Difference(TypedDict):
+    """A difference between two accuracies, with the ends of its 95% interval. All are shares."""
 
-    def sizes(report: Figures, name: str) -> dict[str, int]:
-        return {value: group["examples"] for value, group in report.get(f"by_{name}", {}).items()}
-
-    names = reports[0].get("grouped_by", ["start_degree", "size"])  # release 1 had these two
-    return [
-        name
-        for name in names
-        if len(first := sizes(reports[0], name)) > 1
-        and all(sizes(report, name) == first for report in reports)
-    ]
+    accuracy: float
+    low: float
+    high: float
 
 
-def further_curves(section: Figures) -> dict[str, Figures]:
-    """All but the accuracy, by their labels. Release 1's reports have none."""
-    usual = {"cell accuracy (%)": section.get("cell_accuracy"), "loss": section.get("loss")}
-    curves = {label: curve for label, curve in usual.items() if curve}
-    own = section.get("metrics", {})
-    return curves | {f"{n} (own)" if n in curves else n: curve for n, curve in own.items()}
+def paired_difference(first: ArrayLike, second: ArrayLike) -> Difference:
+    """Subtract one accuracy from another that was measured on the same examples.
+
+    The interval is Wald's with Bonett and Price's adjustment: it adds one example that only the
+    first solves, and one that only the second does. Without them it would be far too narrow where
+    the two seldom disagree.
+
+    Args:
+        first: (examples,) Whether each example was solved, or by what share of several seeds.
+        second: (examples,) The same, for the accuracy that is subtracted.
+    """
+    differences = np.asarray(first, float) - np.asarray(second, float)
+    count = len(differences) + 2
+    centre = differences.sum() / count
+    variance = (np.square(differences).sum() + 2) / count - centre**2
+    margin = statistics.NormalDist().inv_cdf(0.975) * math.sqrt(variance / count)
+    return Difference(
+        accuracy=float(differences.mean()),
+        low=max(-1.0, float(centre - margin)),
+        high=min(1.0, float(centre + margin)),
+    )
 
 
-def scale_of(label: str) -> int:
-    return 100 if label == "cell accuracy (%)" else 1
+@dataclass
+class Plane:
+    """A trajectory on its first two principal components, from depth `first` on."""
+
+    first: int
+    path: np.ndarray  # (states, 2)
+    explained: np.ndarray  # (2,): the share of the variance on each axis
+    axes: tuple[np.ndarray, np.ndarray]  # the coordinates of a grid over the plane
+    regions: np.ndarray | None  # whether the head is right at each point of that grid
+
+
+@dataclass
+class Portrait:
+    """What a report draws of one example."""
+
+    title: str
+    x: Any
+    target: Tensor
+    predictions: dict[int, dict[str, Tensor]]  # by depth, then by readout
+    correct: dict[str, list[bool]]  # by readout, at depths 1, 2, ...
+    planes: list[Plane]

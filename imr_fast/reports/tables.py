@@ -1,204 +1,417 @@
-"""A report's figures as tables of text, for the terminal and the page alike."""
+"""A report's figures as tables and sentences, for the terminal, the page and Markdown alike."""
 
 import itertools
+import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from imr_fast.reports.report import (
-    ATTEMPTS,
-    READOUTS,
-    REGIMES,
-    STABILITY,
-    Figures,
-    further_curves,
-    groups_of,
-    scale_of,
-)
+from imr_fast.reports.report import ATTEMPTS, READOUTS, REGIMES, STABILITY, Difference, Figures
 
-_CLASSES = [name.replace("_", " ") for name in STABILITY]
+MOST_DEPTHS = 10  # in the table of perplexities
+MOST_TOKENS = 20  # in the table of tokens that keep changing
+_STABILITY_HEADER = [name.replace("_", " ") for name in STABILITY]
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Anywhere; an underscore unless it is within a word; and at the start of a line.
+_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|(?<=^\d)[.)](?= )")
+
+
+def printable(text: str) -> str:
+    """Spell out each control character but newline and tab, so that no terminal obeys it."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def in_markdown(text: str) -> str:
+    """Escape all that Markdown or HTML would read as markup."""
+    text = _MARKUP.sub(r"\\\g<0>", printable(text).replace("\n", " "))
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 @dataclass
 class Table:
+    """Cells of text under a title. The first `keys` columns say what a row is about."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
-    keys: int = 1  # the first columns, which say what a row is
+    keys: int = 1
+
+    def markdown(self) -> str:
+        lines = [list(map(in_markdown, line)) for line in (self.header, *self.rows)]
+        lines.insert(1, ["---"] * len(self.header))
+        body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        return f"{in_markdown(self.title)}\n\n{body}"
 
 
-def spread(values: Sequence[float | None], scale: int, form: str) -> str:
-    """A value; over several seeds, their mean ± sd."""
+def spread(values: Sequence[float | None], form: str, scale: int = 1) -> str:
+    """Format one value, or the mean ± sd of several seeds' values. Unknown ones are left out."""
     known = [scale * value for value in values if value is not None]
-    if len(known) < 2:
-        return format(known[0], form) if known else "–"
+    if not known:
+        return "–"
+    if len(known) == 1:
+        return format(known[0], form)
     return f"{statistics.mean(known):{form}} ± {statistics.stdev(known):{form}}"
 
 
 def percent(shares: Sequence[float | None]) -> str:
-    return spread(shares, 100, ".1f")
+    return spread(shares, ".1f", scale=100)
+
+
+def lookup(figures: Any, *keys: str) -> Any:
+    """Follow keys into a report. Returns None where it has no such figure."""
+    for key in keys:
+        if figures is None:
+            break
+        figures = figures.get(key)
+    return figures
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A figure that a report holds for each readout and depth."""
+
+    label: str
+    keys: tuple[str, ...]  # where it lies in a report, or in a group's section
+    is_share: bool = False
+
+    def format(self, values: Sequence[float | None]) -> str:
+        """Format the seeds' values. A figure that one seed lacks is left blank."""
+        if None in values:
+            return spread([], "")
+        return percent(values) if self.is_share else spread(values, ".4g")
+
+
+ACCURACY = Curve("whole-grid accuracy (%)", ("accuracy",), is_share=True)
+PERPLEXITY = Curve("perplexity", ("perplexity",))
 
 
 @dataclass
 class Entry:
-    """One readout of one model: a report for each seed."""
+    """One readout of one model, with a report for each seed: a table's row, or a plot's line."""
 
     label: str
     readout: str
     reports: list[Figures]
 
     @property
+    def is_extrapolated(self) -> bool:
+        return any(report["extrapolated"] for report in self.reports)
+
+    @property
     def marked(self) -> str:
-        return self.label + "*" * any(report["extrapolated"] for report in self.reports)
+        """The label, with a star if stopping early has changed the figures."""
+        return f"{self.label}*" if self.is_extrapolated else self.label
 
-    def cell(self, figure: Callable[[Figures], float | None]) -> str:
-        return percent([figure(report) for report in self.reports])
+    def figures(self, *keys: str) -> list[Any]:
+        """Return each seed's figure under these keys."""
+        return [lookup(report, *keys) for report in self.reports]
 
-    def cells(self, section: Callable[[Figures], Figures]) -> list[str]:
-        """The accuracy, where a section has one, and the three stability classes."""
-        sections = [section(report) for report in self.reports]
-        cells = [percent([s["stability"][self.readout][c] for s in sections]) for c in STABILITY]
-        if "accuracy" in sections[0]:
-            cells.insert(0, percent([s["accuracy"][self.readout][-1] for s in sections]))
-        return cells
+    def at_depth(self, curve: Curve, depth: int, group: tuple[str, ...] = ()) -> str:
+        curves = self.figures(*group, *curve.keys, self.readout)
+        return curve.format([values[depth - 1] if values else None for values in curves])
 
-    def further(self, section: Callable[[Figures], Figures], labels: list[str]) -> list[str]:
-        """The ends of the other curves. One that a seed lacks is left blank."""
-        cells = []
-        for label in labels:
-            curves = [further_curves(section(report)).get(label) for report in self.reports]
-            ends = [curve[self.readout][-1] if curve else None for curve in curves]
-            scale = scale_of(label)
-            cells.append(spread([] if None in ends else ends, scale, ".1f" if scale > 1 else ".4g"))
-        return cells
+    def ends(self, curves: list[Curve], group: tuple[str, ...] = ()) -> list[str]:
+        """Format the curves' values at the full depth, for all examples or for a group."""
+        return [self.at_depth(curve, self.reports[0]["depth"], group) for curve in curves]
 
+    def stability(self, group: tuple[str, ...] = ()) -> list[str]:
+        shares = (self.figures(*group, "stability", self.readout, name) for name in STABILITY)
+        return list(map(percent, shares))
 
-def further_labels(entries: list[Entry]) -> list[str]:
-    reports = [report for entry in entries for report in entry.reports]
-    return list(dict.fromkeys(label for report in reports for label in further_curves(report)))
+    def share_of_examples(self, group: tuple[str, ...]) -> str:
+        counts = zip(self.figures(*group, "examples"), self.figures("examples"), strict=True)
+        return percent([(count or 0) / total for count, total in counts])
 
 
 def entries_of(report: Figures) -> list[Entry]:
     return [Entry(readout, readout, [report]) for readout in READOUTS]
 
 
-def tables(entries: list[Entry], label: str = "readout") -> list[Table]:
-    """The main table, the other curves' ends, the paper's Table 1, and one for each group."""
-    first = entries[0].reports[0]
-    main = Table(
-        f"Whole-grid accuracy at depth {first['depth']:,}, and stability over the last "
-        f"{first['stability_window']} depths (%)",
-        [label, "accuracy", *_CLASSES],
-        [[entry.marked, *entry.cells(lambda report: report)] for entry in entries],
-    )
-    if all(report["valid"] for entry in entries for report in entry.reports):
-        main.header[1:2] = ["equals the label", "valid by the rules"]
-        for row, entry in zip(main.rows, entries, strict=True):
-            row.insert(2, percent([report["valid"][entry.readout] for report in entry.reports]))
-    found = [main]
-    if all("voted_puzzles" in report for entry in entries for report in entry.reports):
-        found.append(_votes(entries, label))
-    if labels := further_labels(entries):
-        rows = [[entry.marked, *entry.further(lambda report: report, labels)] for entry in entries]
-        found.append(Table(f"Further figures at depth {first['depth']:,}", [label, *labels], rows))
-    found.append(_groups(entries, label))
-    reports = [report for entry in entries for report in entry.reports]
-    names = groups_of(reports)
-    if all(report.get("lyapunov") for report in reports):
-        found += _regimes(entries, label)
-        names = [name for name in names if name != "regime"]
-    return found + [_by_group(entries, label, name) for name in names]
+def reports_of(entries: Sequence[Entry]) -> list[Figures]:
+    return [report for entry in entries for report in entry.reports]
 
 
-def _votes(entries: list[Entry], label: str) -> Table:
-    names, puzzles = [f"pass@{k}" for k in ATTEMPTS], entries[0].reports[0]["voted_puzzles"]
-    rows = [
-        [
-            entry.marked,
-            *(percent([r[name][entry.readout] for r in entry.reports]) for name in names),
-        ]
-        for entry in entries
-    ]
-    return Table(
-        f"By a vote over the augmentations of {puzzles:,} puzzles (%)", [label, *names], rows
-    )
+def curves_of(entries: Sequence[Entry]) -> list[Curve]:
+    """List the curves that the reports have. The first leads: perplexity for text, or accuracy."""
+    reports = reports_of(entries)
+    is_text = all(report.get("perplexity") for report in reports)
+    cells = "token accuracy (%)" if is_text else "cell accuracy (%)"
+    usual = [Curve(cells, ("cell_accuracy",), is_share=True), Curve("loss", ("loss",))]
+    curves = [PERPLEXITY if is_text else ACCURACY]
+    curves += [curve for curve in usual if any(lookup(report, *curve.keys) for report in reports)]
+    taken = {curve.label for curve in curves}
+    for name in dict.fromkeys(name for report in reports for name in report.get("metrics", {})):
+        curves.append(Curve(f"{name} (own)" if name in taken else name, ("metrics", name)))
+    return curves
 
 
-def _regimes(entries: list[Entry], label: str) -> list[Table]:
-    """A seed that has no example of a regime counts only towards its share."""
-    scores, settling = [], []
-    for regime, entry in itertools.product(REGIMES, entries):
-        sections = [report.get("by_regime", {}).get(regime) for report in entry.reports]
-        if not (known := [section for section in sections if section]):
-            continue
-        pairs = zip(sections, entry.reports, strict=True)
-        share = percent([(s["examples"] if s else 0) / r["examples"] for s, r in pairs])
-        cells = Entry(entry.label, entry.readout, known).cells(lambda section: section)
-        scores.append([regime, entry.marked, share, *cells])
-        depths = spread([s["median_settled_at"][entry.readout] for s in known], 1, ",.0f")
-        exponents = spread([s["median_lyapunov"] for s in known], 1, ".3f")
-        settling.append([regime, entry.marked, exponents, depths])
-    header = ["regime", label]
+def groups_of(entries: Sequence[Entry]) -> list[str]:
+    """Name the groupings that have several values, each with as many examples in every report."""
+
+    def sizes(report: Figures, name: str) -> dict[str, int]:
+        return {value: group["examples"] for value, group in report.get(f"by_{name}", {}).items()}
+
+    first, *others = reports_of(entries)
     return [
-        Table("By regime (%)", [*header, "of all", "accuracy", *_CLASSES], scores, 2),
-        Table("Medians by regime", [*header, "largest exponent", "settled at depth"], settling, 2),
+        name
+        for name in first["grouped_by"]
+        if len(sizes(first, name)) > 1
+        and all(sizes(report, name) == sizes(first, name) for report in others)
     ]
 
 
-def _groups(entries: list[Entry], label: str) -> Table:
+@dataclass
+class Tables:
+    """All tables of a report or a comparison. A page has its plots between the two kinds."""
+
+    headline: list[Table]
+    details: list[Table]
+
+    @property
+    def all(self) -> list[Table]:
+        return [*self.headline, *self.details]
+
+    def __getitem__(self, some: slice) -> list[Table]:  # TEMPORARY
+        return self.headline
+
+
+def report_tables(report: Figures) -> Tables:
+    """Make the tables of one report."""
+    entries = entries_of(report)
+    name = " − ".join(entry.marked for entry in entries)
+    found = tables(entries, "readout", {name: report.get("mean_minus_last")})
+    if report.get("tokens"):
+        found.details[:0] = _token_tables(report["tokens"])
+    return found
+
+
+def tables(
+    entries: Sequence[Entry],
+    label: str = "readout",
+    differences: Mapping[str, Difference | None] | None = None,
+) -> Tables:
+    """Make the tables that have a row for each entry.
+
+    Args:
+        entries: The rows.
+        label: The header of the column that names the entries.
+        differences: Paired differences between entries, by their names. None is not known.
+    """
+    reports = reports_of(entries)
+    lead, *further = curves_of(entries)
+    if lead is PERPLEXITY:
+        headline = [_perplexity_table(entries)]
+    else:
+        headline = [_accuracy_table(entries, label)]
+    if all("voted_puzzles" in report for report in reports):
+        headline.append(_votes_table(entries, label))
+    if further:
+        title = f"Further figures at depth {reports[0]['depth']:,}"
+        rows = [[entry.marked, *entry.ends(further)] for entry in entries]
+        headline.append(Table(title, [label, *(curve.label for curve in further)], rows))
+
+    details = [_fixed_table(entries, label)]
+    groups = groups_of(entries)
+    if all(report["lyapunov"] for report in reports):
+        details += _regime_tables(entries, label, lead)
+        groups = [name for name in groups if name != "regime"]
+    details += [_group_table(entries, label, name, lead, further) for name in groups]
+    if differences:
+        # A text is hardly ever right in every token, so there this is no headline.
+        place = details if lead is PERPLEXITY else headline
+        place.append(_differences_table(differences))
+    return Tables(headline, details)
+
+
+def _accuracy_table(entries: Sequence[Entry], label: str) -> Table:
+    first = entries[0].reports[0]
+    has_rules = all(report["valid"] for report in reports_of(entries))
     rows = []
     for entry in entries:
-        for group in ("fixed", "non_fixed"):
-            share = entry.cell(lambda r, g=group: r["groups"][g]["examples"] / r["examples"])  # type: ignore[misc]
-            cells = entry.cells(lambda r, g=group: r["groups"][g])  # type: ignore[misc]
-            rows.append([entry.marked, group.replace("_", "-"), share, *cells])
-    header = [label, "group", "of all", *_CLASSES]
-    return Table("Stability within fixed and non-fixed trajectories (%)", header, rows, 2)
+        valid = [percent(entry.figures("valid", entry.readout))] if has_rules else []
+        rows.append([entry.marked, *entry.ends([ACCURACY]), *valid, *entry.stability()])
+    title = (
+        f"Whole-grid accuracy at depth {first['depth']:,}, and stability over the last "
+        f"{first['stability_window']} depths (%)"
+    )
+    accuracy = ["equals the label", "valid by the rules"] if has_rules else ["accuracy"]
+    return Table(title, [label, *accuracy, *_STABILITY_HEADER], rows)
 
 
-def _by_group(entries: list[Entry], label: str, name: str) -> Table:
-    rows, labels, trait = [], further_labels(entries), name.replace("_", " ")
-    for value, figures in entries[0].reports[0][f"by_{name}"].items():
+def _perplexity_table(entries: Sequence[Entry]) -> Table:
+    """List the depths that were scored; or of many, the powers of two and the last."""
+    curves = [entry.figures(*PERPLEXITY.keys, entry.readout)[0] for entry in entries]
+    full = len(curves[0])
+    depths = [n for n in range(1, full) if any(curve[n - 1] is not None for curve in curves)]
+    if len(depths) >= MOST_DEPTHS:
+        depths = [depth for depth in depths if depth.bit_count() == 1]
+    rows = [
+        [f"{depth:,}", *(entry.at_depth(PERPLEXITY, depth) for entry in entries)]
+        for depth in [*depths, full]
+    ]
+    return Table("Perplexity by depth", ["depth", *(entry.marked for entry in entries)], rows)
 
-        def section(report: Figures, value: str = value) -> Figures:
-            return report[f"by_{name}"][value]
 
+def _differences_table(differences: Mapping[str, Difference | None]) -> Table:
+    rows = []
+    for name, found in differences.items():
+        if found is None:
+            rows.append([name, "–", "–"])
+        else:
+            interval = f"{100 * found['low']:+.1f} to {100 * found['high']:+.1f}"
+            rows.append([name, f"{100 * found['accuracy']:+.1f}", interval])
+    title = "Difference in accuracy on the same examples (percentage points)"
+    return Table(title, ["pair", "difference", "95% interval"], rows)
+
+
+def _votes_table(entries: Sequence[Entry], label: str) -> Table:
+    names = [f"pass@{attempts}" for attempts in ATTEMPTS]
+    rows = [
+        [entry.marked, *(percent(entry.figures(name, entry.readout)) for name in names)]
+        for entry in entries
+    ]
+    puzzles = entries[0].reports[0]["voted_puzzles"]
+    title = f"By a vote over the augmentations of {puzzles:,} puzzles (%)"
+    return Table(title, [label, *names], rows)
+
+
+def _fixed_table(entries: Sequence[Entry], label: str) -> Table:
+    """Make the paper's Table 1."""
+    rows = []
+    for entry, name in itertools.product(entries, ("fixed", "non_fixed")):
+        group = ("groups", name)
+        cells = [entry.share_of_examples(group), *entry.stability(group)]
+        rows.append([entry.marked, name.replace("_", "-"), *cells])
+    title = "Stability within fixed and non-fixed trajectories (%)"
+    return Table(title, [label, "group", "of all", *_STABILITY_HEADER], rows, keys=2)
+
+
+def _short(lead: Curve) -> str:
+    """Name the leading curve, for a table whose title gives the unit."""
+    return lead.keys[0]
+
+
+def _regime_tables(entries: Sequence[Entry], label: str, lead: Curve) -> list[Table]:
+    """Split by regime. A seed that has no example of a regime counts only towards its share."""
+    scores = []
+    medians = []
+    for regime, entry in itertools.product(REGIMES, entries):
+        group = ("by_regime", regime)
+        having = [report for report in entry.reports if lookup(report, *group)]
+        if not having:
+            continue
+        known = Entry(entry.label, entry.readout, having)
+        cells = [
+            entry.share_of_examples(group),
+            *known.ends([lead], group),
+            *known.stability(group),
+        ]
+        scores.append([regime, entry.marked, *cells])
+        exponent = spread(known.figures(*group, "median_lyapunov"), ".3f")
+        depth = spread(known.figures(*group, "median_settled_at", entry.readout), ",.0f")
+        medians.append([regime, entry.marked, exponent, depth])
+    score_header = ["regime", label, "of all", _short(lead), *_STABILITY_HEADER]
+    median_header = ["regime", label, "largest exponent", "settled at depth"]
+    return [
+        Table("By regime (%)", score_header, scores, keys=2),
+        Table("Medians by regime", median_header, medians, keys=2),
+    ]
+
+
+def _group_table(
+    entries: Sequence[Entry], label: str, name: str, lead: Curve, further: list[Curve]
+) -> Table:
+    rows = []
+    for value, section in entries[0].reports[0][f"by_{name}"].items():
+        group = (f"by_{name}", value)
         for entry in entries:
-            cells = [*entry.cells(section), *entry.further(section, labels)]
-            rows.append([value, str(figures["examples"]), entry.marked, *cells])
-    header = [trait, "examples", label, "accuracy", *_CLASSES, *labels]
-    return Table(f"By {trait} (%)", header, rows, 3)
+            cells = entry.ends([lead], group) + entry.stability(group) + entry.ends(further, group)
+            rows.append([value, str(section["examples"]), entry.marked, *cells])
+    trait = name.replace("_", " ")
+    header = [trait, "examples", label, _short(lead), *_STABILITY_HEADER]
+    header += [curve.label for curve in further]
+    return Table(f"By {trait} (%)", header, rows, keys=3)
+
+
+def token_rows(traces: list[Figures]) -> list[dict[str, Any]]:
+    """Turn report["tokens"], which has a list for each figure, into a dict for each token."""
+    rows = []
+    for trace in traces:
+        columns = {name: values for name, values in trace.items() if isinstance(values, list)}
+        for position, values in enumerate(zip(*columns.values(), strict=True)):
+            figures = dict(zip(columns, values, strict=True))
+            rows.append({"example": trace["example"], "position": position, **figures})
+    return rows
+
+
+def _token_tables(traces: list[Figures]) -> list[Table]:
+    """Count the tokens whose prediction keeps changing, and list the first of them."""
+    tokens = token_rows(traces)
+    groups = {"all": tokens}
+    for regime in REGIMES:
+        groups[regime] = [token for token in tokens if token.get("regime") == regime]
+    counts = []
+    for name, members in groups.items():
+        if members:
+            changing = (sum(token[f"{each}_changing"] for token in members) for each in READOUTS)
+            counts.append([name, f"{len(members):,}", *(f"{count:,}" for count in changing)])
+    header = ["regime", "tokens", *(f"{readout} keeps changing" for readout in READOUTS)]
+    found = [Table(f"The tokens of the first {len(traces):,} examples", header, counts)]
+
+    rows = []
+    for token in tokens:
+        readouts = [readout for readout in READOUTS if token[f"{readout}_changing"]]
+        if readouts and len(rows) < MOST_TOKENS:
+            texts = [repr(token[key]) for key in ("text", "mean_prediction", "last_prediction")]
+            place = f"{token['example']}:{token['position']}"
+            rows.append([place, *texts, ", ".join(readouts), token.get("regime") or "–"])
+    if rows:
+        header = ["example: position", "after", "mean says", "last says", "changing", "regime"]
+        found.append(
+            Table("The first tokens whose prediction keeps changing", header, rows, keys=2)
+        )
+    return found
 
 
 def _tf32(report: Figures) -> str:
-    """What float32 meant. Only a GPU leaves a doubt, and older reports do not say."""
-    if report.get("tf32"):
+    """Say what float32 meant, where a GPU leaves a doubt and the report knows."""
+    if report["tf32"]:
         return " as TF32"
-    return " without TF32" if report.get("tf32") is False and report["device"] != "cpu" else ""
+    if report["tf32"] is False and report["device"] != "cpu":
+        return " without TF32"
+    return ""
 
 
 def precision_of(report: Figures) -> str:
     name = report["precision"]
     if name == "float32":
         return name + _tf32(report)
-    return f"{name}, with TF32" if name == "as given" and report.get("tf32") else name
+    if name == "as given" and report["tf32"]:
+        return f"{name}, with TF32"
+    return name
+
+
+def caveats(report: Figures) -> list[str]:
+    """Return the report's notes: what the model was trained on, and all that had to be assumed."""
+    if report["assumption"].startswith("assumed"):
+        return [f"It {report['assumption']}.", *report["notes"]]
+    return report["notes"]
 
 
 def remarks(report: Figures) -> list[str]:
-    """What a reader must know beside the tables."""
+    """Return the sentences that a reader must know beside a report's tables."""
     lines = [
         f"{report['examples']:,} examples of {report['data']}; {report['backend']} backend, "
         f"{precision_of(report)}, noise {report['noise']}, seed {report['seed']}; "
-        f"{report['updates']:,} updates in {report['seconds']:.0f} s."
+        f"{report['updates']:,} updates in {report['seconds']:.0f} s.",
+        *caveats(report),
     ]
-    if (assumption := report.get("assumption", "")).startswith("assumed"):
-        lines.append(f"It {assumption}.")
-    lines += report.get("notes", [])
-    if report.get("burn_in"):
+    if report["burn_in"]:
         lines.append(f"The mean leaves out the first {report['burn_in']:,} updates.")
-    if reruns := report.get("rerun_in_float32"):
+    if report["rerun_in_float32"]:
         lines.append(
-            f"{reruns:,} examples overflowed float16, and were run again in "
+            f"{report['rerun_in_float32']:,} examples overflowed float16, and were run again in "
             f"float32{_tf32(report)}. The figures are those of that run."
         )
     if report["non_finite"]:
@@ -206,17 +419,20 @@ def remarks(report: Figures) -> list[str]:
             f"The state of {report['non_finite']:,} examples turned non-finite. They count as "
             "unsolved, and belong to no stability class."
         )
-    if extrapolated := report["extrapolated"]:
-        factor = (report["updates"] + report["updates_saved"]) / report["updates"]
-        lines.append(
-            f"* Extrapolated after depth {extrapolated['after_depth']:,}: "
-            f"{report['stopped_examples']:,} examples stopped early, which saved "
-            f"{report['updates_saved']:,} updates ({factor:.1f}× fewer). Their last states were "
-            "not computed, so the last-state figures are only a guess."
-        )
-    if chosen := report.get("restart_accuracy"):
-        scores = ", ".join(f"{name} {percent([share])}%" for name, share in chosen.items())
+    star = "*" if report["extrapolated"] else ""
+    if report.get("restart_accuracy"):
+        shares = report["restart_accuracy"].items()
+        scores = ", ".join(f"{name} {percent([share])}%{star}" for name, share in shares)
         lines.append(f"With {report['restarts']} restarts (the tables show the first): {scores}.")
     if "max_confidence_accuracy" in report:
         lines.append(f"Max-confidence readout: {percent([report['max_confidence_accuracy']])}%.")
+    if report["extrapolated"]:
+        factor = (report["updates"] + report["updates_saved"]) / report["updates"]
+        lines.append(
+            f"* Extrapolated after depth {report['extrapolated']['after_depth']:,}: "
+            f"{report['stopped_examples']:,} examples stopped early, which saved "
+            f"{report['updates_saved']:,} updates ({factor:.1f}× fewer). Their last states were "
+            "not computed, so the last-state figures and the share of non-fixed trajectories are "
+            "only a guess."
+        )
     return lines
