@@ -1,4 +1,4 @@
-"""What the commands share: progress bars, tables, and errors without a traceback."""
+"""All that the commands print: lines, tables, progress bars, and errors without a traceback."""
 
 import contextlib
 import os
@@ -19,21 +19,34 @@ from rich.console import Console
 from imr_fast import startup
 from imr_fast.errors import BackendError, DivergedError, InputError
 from imr_fast.reports.compare import Comparison
-from imr_fast.reports.tables import Table
-from imr_fast.reports.text import printable
+from imr_fast.reports.report import Figures
+from imr_fast.reports.tables import Table, printable, remarks, report_tables
 from imr_fast.signals import StopRequest
 
 SECONDS_BETWEEN_LINES = 15
 COLUMNS = 80  # of a table, unless the terminal has fewer
 WIDEST_CELL = 24  # longer ones are folded
+_BESIDE_A_BAR = {
+    "task_loss": "loss {:.3f}",
+    "validation_accuracy": "validation {:.1%}",
+    "validation_cell_accuracy": "cells {:.1%}",
+    "validation_perplexity": "perplexity {:.4g}",
+}
+_WRONG_PATH = (
+    FileNotFoundError,
+    FileExistsError,
+    NotADirectoryError,
+    IsADirectoryError,
+    PermissionError,
+)
 
 
 def _is_first() -> bool:
-    """Under torchrun, only the first process speaks, but for errors."""
+    """Tell whether this process speaks. Under torchrun, the others print only their errors."""
     return os.environ.get("RANK", "0") == "0"
 
 
-def _console(stderr: bool = False) -> Console:
+def _console(*, stderr: bool = False) -> Console:
     console = Console(stderr=stderr, quiet=not _is_first(), highlight=False)
     if not console.is_terminal:
         console.width = 120
@@ -44,20 +57,22 @@ def _text(text: str) -> rich.text.Text:
     return rich.text.Text(printable(text))
 
 
-def say(*lines: str) -> None:
+def say(*lines: str, stderr: bool = False) -> None:
+    """Print lines as they are, but with their control characters spelled out."""
     for line in lines:
-        _console().print(_text(line), soft_wrap=True)
+        _console(stderr=stderr).print(_text(line), soft_wrap=True)
 
 
 def _width(table: Table, place: int) -> int:
-    """A header wraps between its words."""
+    """Return the least width of a column. Its header may wrap between words."""
     texts = [*table.header[place].split(), *(row[place] for row in table.rows)]
     return min(WIDEST_CELL, max((_text(text).cell_len for text in texts), default=1))
 
 
 def _column_sets(table: Table, room: int) -> list[list[int]]:
-    """The columns in as many tables as they need. Each begins with the key columns."""
-    sets = [keys := list(range(table.keys))]
+    """Split the columns into as many tables as they need. Each begins with the key columns."""
+    keys = list(range(table.keys))
+    sets = [keys]
     for place in range(table.keys, len(table.header)):
         if sets[-1] != keys and sum(2 + _width(table, n) for n in [*sets[-1], place]) > room:
             sets.append(keys)
@@ -66,7 +81,7 @@ def _column_sets(table: Table, room: int) -> list[list[int]]:
 
 
 def _widths(table: Table, places: list[int], room: int) -> dict[int, int]:
-    """Only as many headers wrap as must, the longest first."""
+    """Choose the columns' widths. Only as many headers wrap as must, the longest first."""
     widths = {n: min(WIDEST_CELL, _text(table.header[n]).cell_len) for n in places}
     widths = {n: max(width, _width(table, n)) for n, width in widths.items()}
     for place in sorted(places, key=lambda n: -widths[n]):
@@ -76,20 +91,32 @@ def _widths(table: Table, places: list[int], room: int) -> dict[int, int]:
 
 
 def show(table: Table) -> None:
+    """Print a table, in several parts if it is too wide."""
     console = _console()
     console.width = min(console.width, COLUMNS)
     console.print(_text(table.title))
     for places in _column_sets(table, console.width):
         drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False)
         for place, width in _widths(table, places, console.width).items():
-            name, side = _text(table.header[place]), "right" if place else "left"
-            drawn.add_column(name, justify=side, overflow="fold", width=width)  # type: ignore[arg-type]
+            name = _text(table.header[place])
+            drawn.add_column(
+                name, justify="right" if place else "left", overflow="fold", width=width
+            )
         for row in table.rows:
             drawn.add_row(*(_text(row[place]) for place in places))
         console.print(drawn)
 
 
+def show_report(report: Figures, *, brief: bool = False) -> None:
+    """Print a report's tables, or if `brief` only the main ones, and then its remarks."""
+    tables = report_tables(report)
+    for table in tables.headline if brief else tables.all:
+        show(table)
+    say(*remarks(report))
+
+
 def show_comparison(comparison: Comparison, folder: Path) -> None:
+    """Print a comparison that was written to `folder`."""
     for table in comparison.tables:
         show(table)
     say(*comparison.remarks, f"Page: {folder / 'comparison.html'}")
@@ -97,7 +124,11 @@ def show_comparison(comparison: Comparison, folder: Path) -> None:
 
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Callable[[str, int, int, dict[str, Any]], None]]:
-    """A bar for each stage on a terminal; in a log file, a line now and then."""
+    """Show a bar for each stage on a terminal; in a log file, write a line now and then.
+
+    Yields a function of (stage, done, total, figures). Of the figures, a "note" is printed, and
+    those in `_BESIDE_A_BAR` are shown beside the bar.
+    """
     console = _console(stderr=True)
     columns = rich.progress.Progress.get_default_columns()
     notes = rich.progress.TextColumn("{task.fields[notes]}")
@@ -114,12 +145,8 @@ def progress_bars() -> Iterator[Callable[[str, int, int, dict[str, Any]], None]]
             tasks[stage] = bars.add_task(stage, total=total, completed=done, notes="")
             latest.clear()
         latest.update(figures)
-        shown = {
-            "task_loss": "loss {:.3f}",
-            "validation_accuracy": "validation {:.1%}",
-            "validation_cell_accuracy": "cells {:.1%}",
-        }
-        text = "  ".join(form.format(latest[key]) for key, form in shown.items() if key in latest)
+        shown = [form.format(latest[key]) for key, form in _BESIDE_A_BAR.items() if key in latest]
+        text = "  ".join(shown)
         bars.update(tasks[stage], completed=done, total=total, notes=text)
         if not console.is_terminal and time.monotonic() >= next_line:
             left = bars.tasks[tasks[stage]].time_remaining
@@ -140,7 +167,11 @@ def progress_bars() -> Iterator[Callable[[str, int, int, dict[str, Any]], None]]
 
 
 def run_command(command: Callable[[], int | None]) -> int:
-    """The exit status: 2 for bad input, 1 for a run that failed, 128 + N for signal N."""
+    """Run a command, and print what goes wrong as one line.
+
+    Returns:
+        The exit status: 2 for bad input, 1 for a run that failed, and 128 + N for signal N.
+    """
 
     def warn(message: object, *_: object, **__: object) -> None:
         if _is_first():
@@ -153,21 +184,12 @@ def run_command(command: Callable[[], int | None]) -> int:
         with warnings.catch_warnings(), StopRequest() as stop, stop.at_once():
             warnings.showwarning = warn
             return command() or 0
-    except (InputError, BackendError) as error:
+    except (InputError, BackendError, *_WRONG_PATH) as error:
         complain(f"error: {error}")
         return 2
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (
-        FileNotFoundError,
-        FileExistsError,
-        NotADirectoryError,
-        IsADirectoryError,
-        PermissionError,
-    ) as error:
-        complain(f"error: {error}")
-        return 2
     except (OSError, DivergedError) as error:
         complain(f"error: {error}")
         return 1
