@@ -1,1 +1,1 @@
-"""Puzzles and mazes: generators, readers and writers."""
+"""Examples of any task, in memory or on disk."""

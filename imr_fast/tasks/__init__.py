@@ -1,31 +1,42 @@
 """The built-in tasks, and telling which one some data is."""
 
 import math
+from typing import Any
 
 from torch import Tensor
 
-from imr_fast import names, randomness
+from imr_fast import names
+from imr_fast.core.model import info_of
+from imr_fast.core.noise import seeded
 from imr_fast.core.task import Task
 from imr_fast.data.dataset import DataSet, Part
 from imr_fast.errors import InputError
-from imr_fast.tasks.builtin import RuledTask
+from imr_fast.tasks.builtin import BuiltinTask, Classes, RuledTask, traits, validity
 from imr_fast.tasks.mazes.task import MazeImages, MazeTokens, Pixels
 from imr_fast.tasks.prefix_sums import PrefixSums
-from imr_fast.tasks.sudoku.task import Sudoku
-from imr_fast.tasks.tokens.task import Classes
+from imr_fast.tasks.sudoku.task import NanoTrmSudoku, Sudoku
 
-TASKS: dict[str | None, type[Task]] = {
-    task._name: task for task in (Sudoku, MazeTokens, MazeImages, Pixels, PrefixSums, Classes)
+__all__ = ["TASKS", "BuiltinTask", "Pixels", "choose", "name_of", "named", "traits", "validity"]
+
+TASKS: dict[str | None, type[BuiltinTask]] = {
+    task.name: task
+    for task in (Sudoku, NanoTrmSudoku, MazeTokens, MazeImages, Pixels, PrefixSums, Classes)
 }
 Asked = Task | type[Task] | str | None
 
 
 def name_of(task: Task) -> str:
-    return task._name or (Classes._name if type(task) is Task else names.name_of(task))
+    """Return a built-in task's name, or package.module:Class for a user's."""
+    if isinstance(task, BuiltinTask):
+        return task.name
+    return Classes.name if type(task) is Task else names.name_of(task)
 
 
 def named(asked: Asked) -> Task | None:
-    """None for "auto". A package.module:name is imported, so it must not come from a file."""
+    """Return the task that a caller asks for, or None for "auto".
+
+    A package.module:name is imported, so it must not come from a file.
+    """
     if isinstance(asked, type) and issubclass(asked, Task):
         return asked()
     if asked is None or isinstance(asked, Task):
@@ -40,40 +51,48 @@ def named(asked: Asked) -> Task | None:
     return None if asked == "auto" else TASKS[asked]()
 
 
-def _examples(part: Part) -> list[tuple[Tensor, Tensor]]:
-    with randomness.seeded(0):
-        x, target = part.batch(part.sample())
-    return list(zip(x, target, strict=True)) if isinstance(x, Tensor) else []
+def _sample(part: Part) -> tuple[Any, Tensor]:
+    with seeded(0):
+        return part.batch(part.sample())
 
 
-def choose(task: Task | None, data: DataSet, model: object = None) -> tuple[Task, str]:
-    """The task to use, and a phrase that says why."""
-    if getattr(model, "_puzzles", 1) > 1:
+def choose(task: Task | None, data: DataSet, model: Any = None) -> tuple[Task, str]:
+    """Return the task to use, and a phrase that says why.
+
+    It is the one that was asked for, or that the source names, or whose rules a sample obeys.
+    """
+    info = info_of(model)
+    if info.puzzle_embeddings > 1:
         if isinstance(task, RuledTask):
-            raise InputError(f"the task {task._name} takes no puzzle identifiers; pass classes")
+            raise InputError(f"the task {task.name} takes no puzzle identifiers; pass classes")
         if task is None:
             return Classes(), "task classes, since the model has an embedding for each puzzle"
+    if isinstance(task, RuledTask):
+        x, target = _sample(data.parts[0])
+        if not (isinstance(x, Tensor) and task.has_shape(x, target)):
+            seen = f"is {data.format}, which " if data.format else ""
+            raise InputError(
+                f"{data.name}: {seen}does not have the shape and tokens of {task.title}"
+            )
     if task is not None:
-        if isinstance(task, RuledTask):
-            examples = _examples(data.parts[0])
-            if not (examples and task.has_shape(*examples[0])):
-                raise InputError(f"{data.name}: does not have the shape and tokens of {task.title}")
         return task, f"task {name_of(task)}, as given"
     if data.task is not None:
         return TASKS[data.task](), f"task {data.task}"
-    examples = [example for part in data.parts for example in _examples(part)]
+    samples = [_sample(part) for part in data.parts]
     for name, kind in TASKS.items():
         task = kind()
-        if isinstance(task, RuledTask) and examples and all(task.obeys(*e) for e in examples):
+        if isinstance(task, RuledTask) and all(
+            isinstance(x, Tensor) and task.obeys(x, target) for x, target in samples
+        ):
             return task, f"assumed task {name}, since the data obeys the rules of {task.title}"
-    name = getattr(model, "_task", None)
-    name = name if isinstance(name, str) and name in TASKS else Classes._name
+    name = info.task or Classes.name
     return TASKS[name](), f"assumed task {name}, since the data is neither Sudoku nor mazes"
 
 
 def as_in_release_1(data: DataSet) -> str | None:
-    """Its runs recorded no task. One that is resumed keeps the guess from shapes that it had."""
+    """Return the task of a resumed run that recorded none: it was guessed from the shapes."""
     shape = data.parts[0].inputs.shape
     side = math.isqrt(shape[-1])
-    is_sudoku = shape[1:] == (side * side,) and side in (4, 6, 9) and data.classes == side + 2
-    return Sudoku._name if is_sudoku else None
+    if shape[1:] != (side * side,) or side not in (4, 6, 9):
+        return None
+    return {side + 2: Sudoku.name, side + 3: Classes.name}.get(data.classes or 0)

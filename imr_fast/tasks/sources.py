@@ -1,39 +1,76 @@
-"""From a SOURCE, which is a path or a name, to one split of its data."""
+"""From what a user names as data to one split of it, in the encoding that a model takes.
 
-import contextlib
+A source is a built-in name, a file, a folder, an address on the Hub, or examples in memory.
+`formats.py` recognises and reads files; this module finds them, and fits the result to the model.
+"""
+
+import bisect
 import dataclasses
 import inspect
+import itertools
+import math
 import os
-import warnings
+import re
+import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from imr_fast.data.archives import read_npz
-from imr_fast.data.dataset import DataSet
-from imr_fast.data.splitting import MAX_COUNT, SPLITS
+import numpy as np
+
+from imr_fast import tasks
+from imr_fast.core.model import ModelInfo, info_of, provenance_of
+from imr_fast.core.task import Task
+from imr_fast.data.dataset import DataSet, Form
+from imr_fast.data.hashing import MAX_COUNT, SPLITS
+from imr_fast.data.readers import Document, Request, from_inputs, from_memory
 from imr_fast.errors import InputError, check_count, naming
 from imr_fast.files import download, path_of
-from imr_fast.tasks import folders
-from imr_fast.tasks.mazes import folders as images
-from imr_fast.tasks.mazes import generator as mazes
-from imr_fast.tasks.prefix_sums import prefix_sums_set
-from imr_fast.tasks.sudoku import files as sudoku_files
-from imr_fast.tasks.sudoku.generator import sudoku_set
-from imr_fast.tasks.sudoku.shifted import in_our_tokens
-from imr_fast.tasks.tokens import folders as tokens
-from imr_fast.tasks.tokens.writing import write_tokens
+from imr_fast.tasks import arc, formats, prefix_sums, tokens
+from imr_fast.tasks.builtin import RuledTask
+from imr_fast.tasks.mazes import io as maze_io
+from imr_fast.tasks.mazes import task as mazes
+from imr_fast.tasks.sudoku import io as sudoku_io
+from imr_fast.tasks.sudoku.task import NanoTrmSudoku, Sudoku, sudoku_set
 
-T = TypeVar("T")
+Source = str | os.PathLike[str]
+
 DEFAULT_COUNT = 1000
 MAX_CELLS = 10**9  # generated at a time
+SUDOKU_EXTREME = "hf://datasets/sapientinc/sudoku-extreme"
+
+# Built-in names
+
 _GENERATORS: dict[str, Callable[..., DataSet]] = {
     "sudoku": sudoku_set,
     "maze-unique": mazes.maze_unique_set,
     "dt-mazes": mazes.dt_maze_set,
-    "prefix-sums": prefix_sums_set,
+    "prefix-sums": prefix_sums.prefix_sums_set,
 }
+_FIXED_SPLITS = {"ood-mazes": ("test",), "sudoku-extreme": ("train", "test")}
 NAMES = ("ood-mazes", *_GENERATORS, "sudoku-extreme")
+
+
+def as_name(source: Source) -> tuple[str, str] | None:
+    """Return a built-in name and its options, or None for any other source."""
+    name, _, options = str(source).partition(":")
+    return (name, options) if isinstance(source, str) and name in NAMES else None
+
+
+def is_generated(source: Any) -> bool:
+    """Tell whether a source makes as many examples as it is asked for."""
+    named = as_name(source) if isinstance(source, str) else None
+    return named is not None and named[0] in _GENERATORS
+
+
+def check_unambiguous(source: Source) -> None:
+    """Refuse a typed name that is also a path to data. A folder of code is no rival."""
+    if source in NAMES and Path(source).exists() and files_of(Path(source)):
+        raise InputError(
+            f"{source}: is both a built-in data set and a path here; write ./{source} for the "
+            f"path, or {source}: for the built-in one"
+        )
 
 
 def _whole_number(text: str) -> int:
@@ -44,163 +81,427 @@ def _whole_number(text: str) -> int:
         raise InputError(f"{text!r} is not a whole number") from None
 
 
-def _generate(name: str, options: str, split: str, limit: int | None) -> DataSet:
+def _generate(name: str, options: str, request: Request) -> DataSet:
     generator = _GENERATORS[name]
-    known = list(inspect.signature(generator).parameters)[1:]
-    values = {}
+    _, *parameters = inspect.signature(generator).parameters.values()
+    values = {parameter.name: parameter.default for parameter in parameters}
+    values["count"] = request.limit or DEFAULT_COUNT
     for option in filter(None, options.split(",")):
         key, _, value = option.partition("=")
-        if (key := key.strip().replace("-", "_")) not in known:
-            raise InputError(f"has no option {key!r}; it takes {', '.join(f'{k}=' for k in known)}")
+        key = key.strip().replace("-", "_")
+        if key not in values:
+            raise InputError(f"has no option {key!r}; it takes {'=, '.join(values)}=")
         values[key] = _whole_number(value)
-    count = values.pop("count", limit or DEFAULT_COUNT)
-    count = min(count, limit or count)
+    count = values["count"] = min(values["count"], request.limit or values["count"])
     check_count("the number of puzzles to generate (--limit, or count=)", count, 1, MAX_COUNT)
-    size = values.get(known[1], inspect.signature(generator).parameters[known[1]].default)
-    if count * size ** (1 if known[1] == "bits" else 2) > MAX_CELLS:
-        raise InputError(f"{count:,} puzzles of size {size} have more than {MAX_CELLS:,} cells")
-    return generator(split, count, **values)
+    cells = values["bits"] if "bits" in values else values["size"] ** 2
+    if count * cells > MAX_CELLS:
+        raise InputError(f"{count:,} puzzles of {cells:,} cells have more than {MAX_CELLS:,} cells")
+    return generator(request.split, **values)
 
 
-def _named(name: str, options: str, split: str, limit: int | None) -> DataSet:
+def _named(name: str, options: str, request: Request) -> DataSet:
+    if name == "sudoku-extreme":
+        document = Document.open(download(f"{SUDOKU_EXTREME}/{request.split}.csv"))
+        return formats.read(formats.recognise(document), [document], request)
     if name == "ood-mazes":
         sizes = map(_whole_number, options.split(",")) if options else mazes.OOD_SIZES
-        return mazes.ood_mazes(list(dict.fromkeys(sizes)), limit)
+        data = mazes.ood_mazes(
+            list(dict.fromkeys(sizes)), None if request.samples else request.limit
+        )
+        return data.sampled(request.limit)
     if name == "prefix-sums" and options and "=" not in options:
         lengths = dict.fromkeys(map(_whole_number, options.split(",")))
-        sets = [_generate(name, f"bits={bits}", split, limit) for bits in lengths]
+        sets = [_generate(name, f"bits={bits}", request) for bits in lengths]
         return sets[0].with_parts(*(data.parts[0] for data in sets))
-    if name == "sudoku-extreme":
-        path = download(f"{sudoku_files.SUDOKU_EXTREME}/{split}.csv")
-        return _sudoku_files([path], split, limit)
-    return _generate(name, options, split, limit)
+    return _generate(name, options, request)
 
 
-def _sudoku_files(paths: list[Path], split: str, limit: int | None) -> DataSet:
-    # A training file, such as Sudoku-Extreme's, is a pool to sample from.
-    if split == "train" and limit:
-        return sudoku_files.sample_files(paths, limit)
-    return sudoku_files.read_files(paths, limit)
+# The splits in a folder, under the names that people and the Hub give them
+
+_SPLIT_NAMES = {
+    "train": ("train",),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test",),
+}
+_SUFFIXES = (".csv", ".npz", ".parquet", ".jsonl", ".json", ".tsv", ".txt")
+_SHARD = re.compile(r"-\d{5}-of-\d{5}.*")
 
 
-def _npz_file(path: Path, limit: int | None) -> DataSet:
-    return DataSet(str(path), None, None, [read_npz(path).first(limit)])
-
-
-class AsStored(str):
-    """A source to be read as release 1 did: by its splits' exact names, and token by token."""
-
-
-def _is_folder(source: str | os.PathLike[str]) -> bool:
-    return os.path.isdir(path_of(source))  # noqa: PTH112 (Path raises for a long name)
-
-
-def first_that_fits(source: Any, use: Callable[[Any], T]) -> T:
-    """use(source). A model or a run from before may fit a folder only as it is stored."""
-    try:
-        return use(source)
-    except InputError as error:
-        if isinstance(source, str | os.PathLike) and not as_name(source) and _is_folder(source):
-            with contextlib.suppress(InputError):
-                found = use(AsStored(source))
-                warnings.warn(
-                    f"{source}: is read as it is stored, since otherwise {error}", stacklevel=2
-                )
-                return found
-        raise
-
-
-def as_name(source: str | os.PathLike[str]) -> tuple[str, str] | None:
-    """A name and its options."""
-    name, _, options = str(source).partition(":")
-    return (name, options) if isinstance(source, str) and name in NAMES else None
-
-
-def check_unambiguous(source: str | os.PathLike[str]) -> None:
-    """For what a user typed. A folder with no data in it, such as one of code, is no rival."""
-    if source in NAMES and (
-        (path := Path(source)).is_file() or (path.is_dir() and folders.files_of(path))
-    ):
-        raise InputError(
-            f"{source}: is both a built-in data set and a path here; write ./{source} for the "
-            f"path, or {source}: for the built-in one"
-        )
-
-
-def place_of(source: str | os.PathLike[str]) -> Path:
+def place_of(source: Source) -> Path:
+    """Return the file or folder that a source names, which is downloaded if it is on the Hub."""
     if str(source).startswith("hf://"):
         return download(str(source), folders=True)
-    if not os.path.exists(path := path_of(source)):  # noqa: PTH110 (Path raises for a long name)
+    if not _exists(source):
         raise InputError(f"{source}: is neither a file, a folder nor one of {', '.join(NAMES)}")
-    return path
+    return path_of(source)
 
 
-def splits_of(source: str | os.PathLike[str]) -> tuple[str, ...]:
-    """The splits that a source has. A file, or one split's folder, has none of its own."""
+def _exists(source: Source) -> bool:
+    return os.path.exists(path_of(source))  # noqa: PTH110 (Path raises for a long name)
+
+
+def _is_array_folder(path: Path) -> bool:
+    folder = Document(str(path), path)
+    return tokens.is_token_folder(folder) or maze_io.is_image_folder(folder)
+
+
+def _split_in(root: Path, split: str) -> list[Path]:
+    """Return a split's file or folder. Several are shards, sizes of images, or rivals."""
+    plain = [path for suffix in _SUFFIXES[:2] if (path := root / f"{split}{suffix}").is_file()]
+    plain += filter(_is_array_folder, (root / name for name in _SPLIT_NAMES[split]))
+    found = plain[:1] or maze_io.image_folders(root, split)
+    # Beside upstream's arrays, a test_log.txt is no data.
+    is_upstream = any(root.glob("*/dataset.json")) or any(root.glob("maze_data_*"))
+    if found or is_upstream or _is_array_folder(root):
+        return found
+    pattern = re.compile(rf"({'|'.join(_SPLIT_NAMES[split])})([-_.].*)?", re.IGNORECASE)
+    return sorted(
+        path
+        for path in (*root.glob("*"), *root.glob("data/*"))
+        if path.suffix.lower() in _SUFFIXES and pattern.fullmatch(path.stem) and path.is_file()
+    )
+
+
+def _is_arc(document: Document) -> bool:
+    return arc.is_arc(document) and formats.claims_of(document) == [formats.ARC_JSON]
+
+
+def _splits(document: Document) -> tuple[str, ...]:
+    if _is_arc(document):
+        return "train", "test"
+    if document.kind != "folder":
+        return ()
+    return tuple(split for split in SPLITS if _split_in(document.path, split))
+
+
+def splits_of(source: Source) -> tuple[str, ...]:
+    """Return the splits that a source has. A file, or one split's folder, has none of its own."""
     if named := as_name(source):
-        fixed = {"ood-mazes": ("test",), "sudoku-extreme": ("train", "test")}
-        return fixed.get(named[0], SPLITS)
-    root, exact = place_of(source), isinstance(source, AsStored)
-    is_one = root.is_file() or any(
-        (root / name).exists() for name in ("dataset.json", "inputs.npy")
-    )
-    return tuple(
-        s for s in SPLITS if not root.is_file() and folders.candidates(root, s, exact or is_one)
-    )
+        return _FIXED_SPLITS.get(named[0], SPLITS)
+    path = place_of(source)
+    return _splits(Document.open(path)) if path.is_file() or path.is_dir() else ()
 
 
-def _read(paths: list[Path], split: str, limit: int | None, as_stored: bool) -> DataSet:
-    path = paths[0]
-    if path.is_file() and path.suffix.lower() == ".npy":
-        raise InputError(f"{path}: has no labels; name the folder that holds it and its labels")
-    if path.is_file():
-        if path.suffix.lower() != ".npz":
-            return _sudoku_files(paths, split, limit)
-        if len(paths) > 1:
-            raise InputError(f"{path}: is one of several .npz files; join them, or name one")
-        return _npz_file(path, limit)
-    if (path / "dataset.json").exists() or (path / "all__inputs.npy").exists():
-        data = tokens.read_tokens(path, limit, split == "train", as_stored)
-        return data if as_stored else in_our_tokens(data)
-    if (path / "inputs.npy").exists() or (path / "solutions.npy").exists():
-        return DataSet("", None, 2, [images.read_images(each, limit) for each in paths])
-    raise InputError(
-        f"{path}: is neither a token folder (with dataset.json), an image folder "
-        "(with inputs.npy), nor the root of one"
-    )
+def files_of(root: Path) -> list[Path]:
+    """Return all that reading a file or a folder could open."""
+    if not root.is_dir():
+        return [root, *filter(None, [arc.solutions_file(root)])]
+    folder = Document.open(root)
+    found = [path for split in SPLITS for path in _split_in(root, split)]
+    found += [path for file in arc.task_files(folder) for path in files_of(file.path)]
+    patterns = ("inputs.npy", "solutions.npy", "*__*.npy", "*_data.pth", "*_targets.pth")
+    patterns += ("dataset.json", "identifiers.json", "test_puzzles.json")
+    return found + [
+        path for each in (root, *found) for name in patterns for path in each.glob(name)
+    ]
 
 
-def load_data(source: str | os.PathLike[str], split: str, limit: int | None = None) -> DataSet:
-    """One split of a source, with at most `limit` examples of each size.
-
-    In the training split a puzzle with its augmentations counts as one.
-    """
-    if limit is not None:
-        check_count("limit", limit, 1)
-    splits, as_stored = splits_of(source), isinstance(source, AsStored)
-    split = {"val": "validation", "valid": "validation", "dev": "validation"}.get(split, split)
-    if splits and split not in splits:
-        raise InputError(f"{source}: has no {split} split, only {' and '.join(splits)}")
-    if named := as_name(source):
+def _read(source: Source, request: Request, subject: str | None) -> DataSet:
+    """Read one split of a name or a path, as it is stored."""
+    named = as_name(source)
+    documents = [] if named else [Document.open(place_of(source))]
+    splits = splits_of(source) if named else _splits(documents[0])
+    if splits and request.split not in splits:
+        raise InputError(f"{source}: has no {request.split} split, only {' and '.join(splits)}")
+    if named:
         with naming(source):
-            data = _named(*named, split, limit)
+            return _named(*named, request)
+    if splits and not _is_arc(documents[0]):
+        paths = _split_in(documents[0].path, request.split)
+        sets = {(_SHARD.sub("", path.stem), path.suffix) for path in paths if path.is_file()}
+        if len(sets) > 1:
+            raise InputError(
+                f"{source}: has several {request.split} files "
+                f"({', '.join(path.name for path in paths)}); name the one to read"
+            )
+        documents = list(map(Document.open, paths))
+    return formats.read(formats.recognise(documents[0], subject), documents, request)
+
+
+# Fitting data to a model
+
+
+@dataclass(frozen=True)
+class _Consumer:
+    """What is known of the model that the data is for."""
+
+    info: ModelInfo
+    task: str | None  # the one that was asked for, or else the model's own
+    is_new: bool  # whether a built-in model is still to be made for the data
+
+    @classmethod
+    def of(cls, model: Any, task: Task | None) -> "_Consumer":
+        info = info_of(model)
+        name = tasks.name_of(task) if task else provenance_of(model).task or info.task
+        return cls(info, name, is_new=model is None)
+
+    @property
+    def subject(self) -> str | None:
+        """What the model is for, by its task or else by its inputs."""
+        info = self.info
+        if self.task in (Sudoku.name, NanoTrmSudoku.name):
+            return formats.SUDOKU
+        if self.task == mazes.MazeTokens.name or info.input_axes == 3:
+            return formats.MAZES
+        if info.input_axes == 2:
+            return formats.PREFIX_SUMS
+        if info.vocab_size == arc.TOKENS and (info.puzzle_embeddings > 1 or info.cells == 900):
+            return formats.ARC
+        if self.task is not None:
+            return None
+        if info.vocab_size == mazes.TOKENS and info.cells != 16:
+            return formats.MAZES
+        return formats.SUDOKU if info.vocab_size in (6, 8, 11) else None
+
+
+def _sudoku_task(data: DataSet, consumer: _Consumer) -> Sudoku | None:
+    """Return the tokens that this data is to have if it is Sudoku, or None to leave it as it is."""
+    vocab_size = consumer.info.vocab_size
+    if data.task not in (None, Sudoku.name) or consumer.info.puzzle_embeddings > 1:
+        return None
+    if vocab_size is not None and vocab_size == data.classes:
+        return None
+    side = math.isqrt(math.prod(data.parts[0].inputs.shape[1:]))
+    has_extra_token = vocab_size == side + 3 and consumer.task is None
+    if consumer.task == NanoTrmSudoku.name or has_extra_token:
+        return NanoTrmSudoku()
+    if data.task is not None:
+        return None
+    is_undecided = consumer.is_new and consumer.task is None
+    # Without a sign that it is for Sudoku, a user's own model takes digits as they are.
+    is_wanted = data.classes is not None or is_undecided or consumer.subject is not None
+    return Sudoku() if is_wanted else None
+
+
+def _for_model(data: DataSet, consumer: _Consumer, *, has_labels: bool) -> DataSet:
+    if isinstance(data.parts[0].form, maze_io.MazeForm) and data.parts[0].size is None:
+        data = maze_io.for_model(data, consumer.info, has_labels=has_labels)
+    elif task := _sudoku_task(data, consumer):
+        data = sudoku_io.in_tokens(data, task, has_labels=has_labels) or data
+    if data.format is not None:
+        _check_fits(data, consumer)
+    return data
+
+
+def _check_fits(data: DataSet, consumer: _Consumer) -> None:
+    """Refuse a file that is for another model, by the name of its format."""
+    info = consumer.info
+    subjects = {Sudoku.name: formats.SUDOKU, mazes.MazeTokens.name: formats.MAZES}
+    subject = subjects.get(data.task or "")
+    is_for_other = consumer.task in subjects and subject not in (None, consumer.subject)
+    for part in data.parts:
+        if not isinstance(part.inputs[:1], np.ndarray):
+            continue
+        shape = tuple(part.inputs.shape[1:])
+        if consumer.subject == formats.SUDOKU and data.task is None and shape[:1] != (900,):
+            sudoku_io.refuse_larger(math.prod(shape), data.name)
+        if (
+            is_for_other
+            or info.input_axes not in (None, len(shape))
+            or (info.cells is not None and shape != (info.cells,))
+            or (None not in (info.vocab_size, data.classes) and info.vocab_size != data.classes)
+        ):
+            seen = f"{shape[0]} cells" if len(shape) == 1 else f"inputs of shape {shape}"
+            seen = f"{data.classes} tokens and {seen}" if data.classes and len(shape) == 1 else seen
+            raise InputError(
+                f"{data.name}: is {data.format}, with {seen}, which this model does not solve; "
+                f"{_what_it_takes(consumer)}"
+            )
+
+
+def _what_it_takes(consumer: _Consumer) -> str:
+    info = consumer.info
+    inputs = {2: "sequences of shape (1, length)", 3: "images of shape (3, H, W)"}
+    takes = inputs.get(info.input_axes or 0, "other inputs")
+    if info.vocab_size is not None:
+        takes = f"{info.vocab_size} tokens" + (f" and {info.cells} cells" if info.cells else "")
+    return (
+        f"it is for {consumer.subject}, and takes {takes}"
+        if consumer.subject
+        else f"it takes {takes}"
+    )
+
+
+def _load(source: Any, request: Request, model: Any, task: Task | None) -> DataSet:
+    if request.limit is not None:
+        check_count("limit", request.limit, 1)
+    consumer = _Consumer.of(model, task)
+    if isinstance(source, str | os.PathLike):
+        split = next((s for s in SPLITS if request.split in _SPLIT_NAMES[s]), request.split)
+        data = _read(source, dataclasses.replace(request, split=split), consumer.subject)
+        data = dataclasses.replace(data, name=str(source))
+    elif request.samples:
+        data = from_memory(source).sampled(request.limit)
     else:
-        root = place_of(source)
-        paths = folders.split_in(root, split, as_stored) if splits else [root]
-        data = _read(paths, split, limit, as_stored)
-    return dataclasses.replace(data, name=str(source))
+        data = from_memory(source).first(request.limit)
+    return _for_model(data, consumer, has_labels=request.needs_labels)
 
 
-def export(source: str, out: Path, limit: int | None = None) -> dict[str, int]:
-    """Write every split of a source in upstream's layout. Returns the examples in each."""
+def load_data(
+    source: Any,
+    split: str,
+    limit: int | None = None,
+    *,
+    model: Any = None,
+    task: Task | None = None,
+    sample: bool = False,
+) -> DataSet:
+    """Return one split of a source, with its labels, as a model takes it.
+
+    Args:
+        source: A name, a path, or anything that `from_memory` takes.
+        split: "train", "validation" or "test". A source without splits is read whole.
+        limit: The most examples of each size. In "train", a puzzle's augmentations count as one.
+        model: The model that the data is for, or None for a built-in one that is still to be made.
+        task: The task that the user asked for, if any.
+        sample: Take a seeded sample of `limit` puzzles, and not the first ones.
+
+    Raises:
+        InputError: The source is damaged, in no known format, or for another kind of model.
+    """
+    return _load(source, Request(split, limit, samples=sample), model, task)
+
+
+# Inputs without labels, for predict and solve
+
+
+class Inputs:
+    """Examples whose labels mean nothing, and the way from a prediction back to the user's form."""
+
+    def __init__(self, data: DataSet) -> None:
+        self.data = data
+        self.task: Task | None = tasks.TASKS[data.task]() if data.task else None
+        self._firsts = list(itertools.accumulate(map(len, data.parts), initial=0))
+
+    def _example(self, number: int) -> tuple[Form, np.ndarray]:
+        place = bisect.bisect_right(self._firsts, number) - 1
+        part = self.data.parts[place]
+        if type(part.form) is Form:  # which needs no input, so none is read
+            return part.form, np.empty(0)
+        return part.form, part.inputs[[number - self._firsts[place]]][0]
+
+    def answer(self, number: int, prediction: np.ndarray) -> np.ndarray:
+        """Return an example's answer in the values and the shape that it was given in."""
+        form, x = self._example(number)
+        return form.answer(x, prediction)
+
+    def text(self, number: int, prediction: np.ndarray) -> str | None:
+        """Return an example's answer as text, or None unless it came from a file of puzzles."""
+        form, x = self._example(number)
+        return form.text(x, prediction)
+
+
+def read_inputs(
+    source: Any, model: Any, split: str = "test", limit: int | None = None, task: Task | None = None
+) -> Inputs:
+    """Return the inputs of a source, which need not have labels. The arguments are `load_data`'s.
+
+    In memory, `source` is the inputs alone: an array, a list, or a pytree of arrays.
+    """
+    if isinstance(source, str | os.PathLike):
+        request = Request(split, limit, needs_labels=as_name(source) is not None)
+    else:
+        request = Request(split, needs_labels=False)
+        source = DataSet("the inputs", None, None, [from_inputs(source)])
+    return Inputs(_load(source, request, model, task).first(limit))
+
+
+@dataclass(frozen=True)
+class Puzzle:
+    """One Sudoku or maze for `solve`."""
+
+    x: np.ndarray
+    form: Any
+
+    def model_input(self) -> np.ndarray:
+        return self.x.astype(np.int64 if self.x.ndim == 1 else np.float32)
+
+    def text(self, prediction: np.ndarray | None = None) -> str:
+        return self.form.text(self.x, prediction)
+
+    def drawing(self, prediction: np.ndarray) -> str:
+        return self.form.drawing(self.x, prediction)
+
+
+class MazePuzzle(Puzzle):
+    def png(self, prediction: np.ndarray) -> bytes:
+        return self.form.png(self.x, prediction)
+
+
+def _typed_document(source: str) -> Document:
+    """Return a file, standard input, or the argument itself."""
+    if source == "-":
+        return Document("standard input", Path("-"), sys.stdin.buffer.read())
+    if source.startswith("hf://") or _exists(source):
+        return Document.open(place_of(source))
+    is_mostly_cells = len(re.findall(r"[0-9._]", source)) > 0.4 * max(len(source), 30)
+    if "\n" in source or "\\n" in source or is_mostly_cells:
+        text = source.replace("\\n", "\n")
+        return Document("the argument", Path("-"), text.encode(errors="replace"))
+    raise InputError(f"{source}: no such file")
+
+
+def puzzles_for(source: str, model: Any) -> tuple[RuledTask, list[Puzzle]]:
+    """Return the Sudoku puzzles or the mazes in a file, in "-" or in a string, and their task."""
+    consumer = _Consumer.of(model, None)
+    document = _typed_document(source)
+    found = formats.recognise(document, consumer.subject)
+    if found is formats.NPY and consumer.subject == formats.MAZES:
+        found = formats.MAZE_ARRAY
+    data = formats.read(found, [document], Request(needs_labels=False))
+    data = _for_model(data, consumer, has_labels=False)
+    task = tasks.TASKS[data.task or "classes"]()
+    if isinstance(task, Sudoku):
+        form = sudoku_io.SudokuForm(task.blank)
+        return task, [Puzzle(x, form) for x in data.parts[0].inputs[:]]
+    if isinstance(task, RuledTask) and isinstance(data.parts[0].form, maze_io.MazeForm):
+        return task, [MazePuzzle(x, part.form) for part in data.parts for x in part.inputs[:]]
+    raise InputError(
+        f"{document.name}: is {found.title}, in which `solve` finds no Sudoku and no maze to check "
+        "by the rules; `predict` writes answers for any inputs"
+    )
+
+
+def first_that_fits(source: Any, use: Any) -> Any:  # TEMPORARY
+    return use(source)
+
+
+# Writing
+
+
+def export(
+    source: str,
+    out: Path,
+    limit: int | None = None,
+    *,
+    augmentations: int | None = None,
+    seed: int = 0,
+) -> dict[str, int]:
+    """Write every split of a source in upstream's layout, and return the examples in each.
+
+    `augmentations` and `seed` are for ARC's JSON, whose `limit` counts tasks.
+    """
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out}: exists and is not an empty folder")
-    splits = {split: load_data(source, split, limit) for split in splits_of(source) or ("test",)}
-    if any(data.classes is None for data in splits.values()):
-        raise InputError(f"{source}: upstream has no layout for the arrays of a .npz")
-    if any(len(data.parts[0].inputs.shape) == 3 for data in splits.values()):
-        raise InputError(f"{source}: only grids and images can be exported")
+    if limit is not None:
+        check_count("limit", limit, 1)
+    document = None if as_name(source) else Document.open(place_of(source))
+    if document and _is_arc(document):
+        collection = arc.Collection.read(document).first(limit)
+        count = arc.AUGMENTATIONS if augmentations is None else augmentations
+        splits = {split: collection.split(split, count, seed) for split in ("train", "test")}
+        collection.write_questions(out)
+    elif augmentations is not None:
+        raise InputError(f"{source}: --augmentations is for ARC; training augments Sudoku itself")
+    else:
+        splits = {split: load_data(source, split, limit) for split in splits_of(source) or ["test"]}
+    for data in splits.values():
+        if data.classes is None:
+            raise InputError(f"{source}: upstream has no layout for these arrays")
+        if len(data.parts[0].inputs.shape) == 3:
+            raise InputError(f"{source}: only grids and images can be exported")
     for split, data in splits.items():
         is_images = len(data.parts[0].inputs.shape) == 4
-        (images.write_images if is_images else write_tokens)(data, out, split)
+        (maze_io.write_images if is_images else tokens.write_tokens)(data, out, split)
     return {split: len(data) for split, data in splits.items()}

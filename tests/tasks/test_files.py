@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from imr_fast import tasks
 from imr_fast.errors import InputError
-from imr_fast.tasks.sources import load_data
-from imr_fast.tasks.sudoku.reading import entries_of
+from imr_fast.tasks.sources import load_data, read_inputs
 from tests.helpers import outside_data
 
 PART = load_data("sudoku", "test", 2).parts[0]
@@ -29,7 +28,7 @@ def test_export_then_read(command, source, folder):
     command("data", "export", source, "--out", "data", "--limit", 5)
     for split in ("train", "test"):
         made, read = load_data(source, split, 5), load_data("data", split)
-        assert (read.digest(), tasks.choose(None, read)[0]._name) == (made.digest(), made.task)
+        assert (read.digest(), tasks.choose(None, read)[0].name) == (made.digest(), made.task)
     assert load_data(f"data/{folder}", "test", 3).digest() == load_data(source, "test", 3).digest()
     assert "not an empty folder" in command("data", "export", source, "--out", "data", status=2)
     if folder == "test":
@@ -92,11 +91,11 @@ def test_sudoku_extreme_from_the_hub(monkeypatch):
 
 def read(content, encoding="utf-8"):
     Path("file").write_bytes(content.encode(encoding) if isinstance(content, str) else content)
-    with Path("file").open("rb") as file:
-        grids = [entry.grids() for entry in entries_of(file, "file")]
-    return [
-        tuple(None if grid is None else "".join(map(str, grid)) for grid in pair) for pair in grids
-    ]
+    puzzles = read_inputs("file", None).data.parts[0].inputs
+    answers = [None] * len(puzzles)
+    with contextlib.suppress(InputError):
+        answers = ["".join(map(str, row - 1)) for row in load_data("file", "test").parts[0].labels]
+    return list(zip(("".join(map(str, row - 1)) for row in puzzles), answers, strict=True))
 
 
 def grid(puzzle, between="", bar="", rule=None):

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from imr_fast.errors import InputError
-from imr_fast.tasks.mazes import grids as mazes
+from imr_fast.tasks.mazes import task as mazes
 from imr_fast.tasks.mazes.task import MazeImages, MazeTokens
 from imr_fast.tasks.sources import load_data
-from imr_fast.tasks.sudoku import grids as sudoku
+from imr_fast.tasks.sudoku import task as sudoku
 from tests.helpers import FIXTURES
 
 seeded = settings(max_examples=15, derandomize=True, deadline=None, database=None)

@@ -14,15 +14,14 @@ from PIL import Image, ImageDraw
 
 import imr_fast
 from imr_fast.errors import InputError
-from imr_fast.tasks.mazes import grids as mazes
-from imr_fast.tasks.puzzles import puzzles_for
-from imr_fast.tasks.sources import load_data, splits_of
+from imr_fast.tasks.mazes import task as mazes
+from imr_fast.tasks.sources import load_data, puzzles_for, splits_of
 from tests.helpers import FIXTURES, TINY
 
 FILES = FIXTURES / "files"
 PAIRS = list(csv.reader((FILES / "expected-sudoku.csv").read_text().splitlines()))[1:]
 PUZZLES = [puzzle for puzzle, _ in PAIRS]
-SUDOKU, IMAGES = imr_fast.load("sudoku-small").config, None
+SUDOKU, IMAGES = imr_fast.load("sudoku-small"), imr_fast.DeepThinking(4)
 SOLVED = (FILES / "mazes" / "expected.txt").read_text().strip()
 
 
@@ -31,8 +30,8 @@ def pairs_in(source, split="test", limit=None):
     return [["".join(map(str, (g - 1).tolist())) for g in pair] for pair in zip(x, y, strict=True)]
 
 
-def texts_in(source, config):
-    return [puzzle.text() for puzzle in puzzles_for(str(source), config)[1]]
+def texts_in(source, model):
+    return [puzzle.text() for puzzle in puzzles_for(str(source), model)[1]]
 
 
 def puzzles_in(source):
@@ -152,10 +151,10 @@ def test_a_folder_of_nano_trm():
     assert splits_of(folder) == ("train", "validation", "test")
     notes, settings = [], TINY | {"data": folder, "steps": 1, "train_examples": None}
     imr_fast.run_training(settings, progress=lambda *a: notes.append(a[3].get("note", "")))
-    assert "32 puzzles" in notes[0] and "5 for validation; assumed task sudoku" in notes[0]
-    with pytest.warns(UserWarning, match="read as it is stored"):
-        model = imr_fast.EqR(tokens=12, width=8, inner_multiple=8)
-        assert imr_fast.run_evaluation(model, folder, depth=1)["examples"] == 3
+    assert "32 puzzles" in notes[0] and "5 for validation; task sudoku" in notes[0]
+    model = imr_fast.EqR(tokens=12, width=8, inner_multiple=8)
+    stored = np.load(f"{folder}/test/all__inputs.npy")
+    assert np.array_equal(load_data(folder, "test", model=model).parts[0].inputs[:], stored)
 
 
 def test_solve_never_changes_a_given(command):
@@ -186,9 +185,8 @@ def test_other_drawings_of_a_maze(text):
 def test_pictures(path):
     cells = np.asarray(Image.open(FILES / "pictures/plain.png"))[10::20, 10::20] > 127
     (puzzle,) = puzzles_for(str(path), IMAGES)[1]
-    assert np.array_equal(
-        mazes.to_tokens(puzzle.maze), mazes.to_tokens(mazes.from_colours(cells.transpose(2, 0, 1)))
-    )
+    expected = mazes.from_tokens(mazes.tokens_of_colours(cells.transpose(2, 0, 1)))
+    assert np.array_equal(puzzle.model_input(), mazes.to_image(expected))
 
 
 @pytest.mark.parametrize(
@@ -215,7 +213,7 @@ def test_round_markers_thin_walls_and_a_margin(wall, room, radius, scale, suffix
         )
     image.resize([round(scale * side) for side in image.size]).save(f"maze.{suffix}")
     (puzzle,) = puzzles_for(f"maze.{suffix}", IMAGES)[1]
-    assert np.array_equal(mazes.to_tokens(puzzle.maze), mazes.to_tokens(maze))
+    assert np.array_equal(puzzle.model_input(), mazes.to_image(maze))
 
 
 def test_a_picture_of_something_else():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from imr_fast import tasks
-from imr_fast.data.memory import from_memory
+from imr_fast.data.readers import from_memory
 from imr_fast.tasks.sources import load_data
 
 

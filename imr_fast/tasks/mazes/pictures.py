@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from imr_fast.errors import InputError, check_count, naming
-from imr_fast.tasks.mazes import grids as mazes
+from imr_fast.tasks.mazes import task as mazes
 
 MAX_SIDE = 8192
 LEAD = 48  # of 255: the least by which a marker's red or green exceeds the other two channels
@@ -18,7 +18,7 @@ Cuts = tuple[np.ndarray, np.ndarray]  # the pixels at which rows and columns of 
 
 
 def _pixels(data: bytes) -> np.ndarray:
-    """(H, W, 3) uint8. What is transparent is open, unless nothing else could be a wall."""
+    """Decode (H, W, 3) uint8. What is transparent is open, unless nothing else could be a wall."""
     from PIL import Image, ImageOps
 
     try:
@@ -48,7 +48,7 @@ def _rim(mask: np.ndarray) -> np.ndarray:
 
 
 def _tokens(pixels: np.ndarray) -> np.ndarray:
-    """Each pixel's token, without a light margin around the outer wall."""
+    """Return each pixel's token, without a light margin around the outer wall."""
     red, green, blue = pixels.astype(np.int16).transpose(2, 0, 1)
     tokens = np.where(pixels.max(2) > 127, np.uint8(mazes.OPEN), np.uint8(mazes.WALL))
     for marker, own, other in ((mazes.START, green, red), (mazes.GOAL, red, green)):
@@ -60,20 +60,20 @@ def _tokens(pixels: np.ndarray) -> np.ndarray:
     is_framed = (tokens[box] > mazes.OPEN).sum() == (tokens > mazes.OPEN).sum()
     # A blurred wall has round corners, so its box is tried a little further in too.
     rims = [walls[box][n : -n or None, n : -n or None] for n in (0, 1, 2, 4)]
-    return (
-        tokens[box] if is_framed and any(r.size and _rim(r).mean() > 0.6 for r in rims) else tokens
-    )
+    has_outer_wall = any(rim.size and _rim(rim).mean() > 0.6 for rim in rims)
+    return tokens[box] if is_framed and has_outer_wall else tokens
 
 
 def _straight(borders: np.ndarray) -> np.ndarray:
-    """How much of each row is a border, less the round corners that blurring makes."""
+    """Weigh how much of each row is a border, less the round corners that blurring makes."""
     long = borders[:, 2:] & borders[:, 1:-1] & borders[:, :-2]
     return (long.sum(1) if long.any() else borders.sum(1)) ** 2
 
 
 def _even_cuts(tokens: np.ndarray) -> Iterator[Cuts]:
-    """Square cells of one size whose borders are where the walls' are. The largest come first."""
-    shape, walls = tokens.shape, tokens == mazes.WALL
+    """Yield square cells of one size whose borders are the walls', the largest first."""
+    shape = tokens.shape
+    walls = tokens == mazes.WALL
     # A border every length / n pixels is the nth term of a Fourier series.
     edges = [_straight(np.diff(each, axis=0)) for each in (walls, walls.T)]
     terms = [np.fft.fft(np.append(0, each)).real for each in edges]
@@ -86,18 +86,19 @@ def _even_cuts(tokens: np.ndarray) -> Iterator[Cuts]:
 
 
 def _thickness(walls: np.ndarray) -> float:
-    """The most common length of their runs down the columns, with its neighbours' share."""
+    """Return the usual length of a run of wall down a column."""
     turns = np.flatnonzero(np.diff(np.pad(walls.T, ((0, 0), (1, 1))).ravel()))
     runs = turns[1::2] - turns[::2]
     return float(runs[abs(runs - np.bincount(runs).argmax()) <= 1].mean())
 
 
 def _lattice_cuts(tokens: np.ndarray) -> Cuts | None:
-    """Rooms and walls in turn, each of one size. The outermost cuts may lie off the picture."""
-    cuts, walls = [], tokens[_box(tokens > mazes.WALL)] == mazes.WALL
+    """Cut into rooms and walls in turn. The outermost cuts may lie off the picture."""
+    walls = tokens[_box(tokens > mazes.WALL)] == mazes.WALL
     if walls.all() or not walls.any():
         return None
     wall = min(_thickness(walls), _thickness(walls.T))
+    cuts = []
     for is_open in (tokens > mazes.WALL, tokens.T > mazes.WALL):
         # A line through the rooms is mostly open, unlike the outer wall with its gaps.
         shares = is_open.mean(1)
@@ -111,19 +112,19 @@ def _lattice_cuts(tokens: np.ndarray) -> Cuts | None:
             return None
         rooms = counts[fits.argmax()]
         starts = first + np.arange(rooms + 1) * (len(inner) + wall) / rooms
-        walls = np.stack([starts - wall, starts], 1).round().astype(int)
+        bands = np.stack([starts - wall, starts], 1).round().astype(int)
         # Rounding can miss a thin wall, so each goes to the darkest place within a pixel.
-        near = [[band + shift for shift in (0, -1, 1)] for band in walls]
+        near = [[band + shift for shift in (0, -1, 1)] for band in bands]
         darkest = [
-            min(bands, key=lambda b: shares[max(0, b[0]) : max(0, b[1])].sum())
-            for bands in near[1:-1]
+            min(shifted, key=lambda b: shares[max(0, b[0]) : max(0, b[1])].sum())
+            for shifted in near[1:-1]
         ]
-        cuts.append(np.concatenate([walls[0], *darkest, walls[-1]]))
+        cuts.append(np.concatenate([bands[0], *darkest, bands[-1]]))
     return cuts[0], cuts[1]
 
 
 def _cells(tokens: np.ndarray, cuts: Cuts) -> np.ndarray | None:
-    """Wall or open. None unless they account for the picture, but for its rims of one pixel."""
+    """Call each cell wall or open. Return None unless that explains the picture, but for rims."""
     lines = [cut.round().astype(int) for cut in cuts]
     margin = max(
         0,
@@ -146,7 +147,7 @@ def _cells(tokens: np.ndarray, cuts: Cuts) -> np.ndarray | None:
 
 
 def _marked(tokens: np.ndarray, cuts: Cuts, cells: np.ndarray) -> np.ndarray:
-    """With each marker that lies mostly in one open cell."""
+    """Add each marker that lies mostly in one open cell."""
     for marker in (mazes.START, mazes.GOAL):
         places = np.nonzero(tokens == marker)
         owners = [
@@ -163,7 +164,7 @@ def _marked(tokens: np.ndarray, cuts: Cuts, cells: np.ndarray) -> np.ndarray:
 
 
 def _walled(cells: np.ndarray) -> mazes.Maze:
-    """With an outer wall one cell thick."""
+    """Return the maze with an outer wall one cell thick."""
     if (cells > mazes.OPEN).sum() < 2:
         cells = mazes.with_ends_at_gaps(cells)
     inner = cells[_box(cells > mazes.WALL)]
@@ -172,7 +173,7 @@ def _walled(cells: np.ndarray) -> mazes.Maze:
 
 
 def _exact_cells(tokens: np.ndarray) -> np.ndarray:
-    """For a picture whose every border is sharp, and on one lattice."""
+    """Read a picture whose every border is sharp, and on one lattice."""
     lines = [np.flatnonzero(np.diff(tokens, axis=axis).any(1 - axis)) + 1 for axis in (0, 1)]
     size = math.gcd(*np.concatenate(lines).tolist(), *tokens.shape)
     return tokens[::size, ::size]
@@ -184,8 +185,9 @@ def _has_thin_walls(cuts: Cuts) -> bool:
 
 
 def _fits(framed: np.ndarray, tokens: np.ndarray) -> Iterator[tuple[np.ndarray, Cuts]]:
-    """Fine even cells would fit thin walls too, so the lattice comes first for those."""
-    if (cuts := _lattice_cuts(framed)) is not None and _has_thin_walls(cuts):
+    """Yield the cuts to try. Fine even cells fit thin walls too, so their lattice comes first."""
+    cuts = _lattice_cuts(framed)
+    if cuts is not None and _has_thin_walls(cuts):
         yield framed, cuts
     yield from ((tokens, even) for even in itertools.islice(_even_cuts(tokens), 32))
     if cuts is not None:
@@ -193,7 +195,7 @@ def _fits(framed: np.ndarray, tokens: np.ndarray) -> Iterator[tuple[np.ndarray, 
 
 
 def from_pixels(pixels: np.ndarray) -> mazes.Maze:
-    """From (H, W, 3) uint8: walls dark, open cells light, the start green and the goal red.
+    """Read (H, W, 3) uint8: walls dark, open cells light, the start green and the goal red.
 
     Without markers, two gaps in the outer wall are the ends.
     """
@@ -204,7 +206,8 @@ def from_pixels(pixels: np.ndarray) -> mazes.Maze:
         return _walled(_exact_cells(tokens))
     with contextlib.suppress(InputError):
         for part, cuts in _fits(framed, tokens):
-            if (cells := _cells(part, cuts)) is None:
+            cells = _cells(part, cuts)
+            if cells is None:
                 continue
             if _has_thin_walls(cuts):
                 if (cells[1::2, 1::2] == mazes.WALL).mean() > 0.1:  # they were no rooms
@@ -218,5 +221,6 @@ def from_pixels(pixels: np.ndarray) -> mazes.Maze:
 
 
 def from_file(data: bytes, name: str) -> mazes.Maze:
+    """Read the maze in the bytes of a picture file."""
     with naming(name), warnings.catch_warnings(action="ignore"):
         return from_pixels(_pixels(data))

@@ -1,61 +1,316 @@
-"""Sudoku as tokens: 1 for a blank, and d + 1 for digit d."""
+"""Sudoku of 4×4, 6×6 and 9×9: the rules, the task, and a generator.
 
+A grid is a flat array of digits, with 0 for a blank. As tokens, a blank is 1 and digit d is d + 1.
+"""
+
+import functools
 import math
+import operator
+import random
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from imr_fast.data.dataset import IGNORE
+from imr_fast.data.dataset import IGNORE, DataSet, Part
+from imr_fast.data.hashing import draw, scramble
+from imr_fast.errors import InputError
 from imr_fast.tasks.builtin import RuledTask
-from imr_fast.tasks.sudoku import grids
 
-_WRONG, _FILLED = (0.96, 0.81, 0.81), (0.2, 0.45, 0.95)
+BOXES = {4: (2, 2), 6: (2, 3), 9: (3, 3)}  # side: (rows, columns) of a box
+FEWEST_GIVENS = {4: 4, 6: 9, 9: 22}  # removing digits at random hardly ever gets below these
+
+_WRONG_COLOUR = (0.96, 0.81, 0.81)
+_FILLED_COLOUR = (0.2, 0.45, 0.95)
+
+# The rules
+
+
+@functools.cache
+def units(side: int) -> np.ndarray:
+    """Return the cells of each row, column and box, as (3 * side, side)."""
+    rows, columns = BOXES[side]
+    cells = np.arange(side * side).reshape(side, side)
+    boxes = cells.reshape(columns, rows, rows, columns).swapaxes(1, 2).reshape(side, side)
+    return np.concatenate([cells, cells.T, boxes])
+
+
+def are_consistent(grids: np.ndarray) -> np.ndarray:
+    """Tell which of (N, cells) grids hold only blanks and digits, and none twice in a unit."""
+    side = math.isqrt(grids.shape[1])
+    in_range = ((grids >= 0) & (grids <= side)).all(1)
+    # With a bit for each digit, a unit's sum equals its union unless a digit is there twice.
+    bits = (np.uint16(1) << grids.T.clip(0, side).astype(np.uint16, order="C")) >> 1
+    members = bits[units(side).T]
+    is_once = members.sum(0, np.uint16) == np.bitwise_or.reduce(members, 0)
+    return in_range & is_once.all(0)
+
+
+def are_solutions(puzzles: np.ndarray, answers: np.ndarray) -> np.ndarray:
+    """Tell which of (N, cells) answers are full, consistent, and keep their puzzles' givens."""
+    keep_givens = (answers > 0) & ((puzzles == 0) | (puzzles == answers))
+    return keep_givens.all(1) & are_consistent(answers)
+
+
+def symmetry(side: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Draw a symmetry of the rules as (cells, digits): a grid becomes `digits[grid[cells]]`."""
+
+    def lines(per_box: int) -> np.ndarray:
+        bands = rng.permutation(np.arange(side).reshape(-1, per_box))
+        return rng.permuted(bands, axis=1).ravel()
+
+    rows, columns = BOXES[side]
+    cells = lines(rows)[:, None] * side + lines(columns)
+    if rows == columns and rng.random() < 0.5:
+        cells = cells.T
+    return cells.ravel(), np.concatenate([[0], rng.permutation(side) + 1])
+
+
+def signatures(puzzles: np.ndarray) -> np.ndarray:
+    """Hash each of (N, cells) puzzles, so that no symmetry changes the result.
+
+    Each cell's colour is refined by those of its lines, bands, box and digit. Unrelated puzzles
+    can share a signature, which only ever keeps one more puzzle out of a validation set.
+    """
+    at_once = 256  # so that the colours stay in the cache
+    pieces = [puzzles[first : first + at_once] for first in range(0, len(puzzles), at_once)]
+    return np.concatenate([_refined_colours(piece) for piece in pieces])
+
+
+def _refined_colours(puzzles: np.ndarray) -> np.ndarray:
+    count, cells = puzzles.shape
+    side = math.isqrt(cells)
+    rows, columns = BOXES[side]
+    shape = columns, rows, rows, columns, count  # band, row, stack, column, puzzle
+    digits = np.where(puzzles <= side, puzzles, 0).T.astype(np.intp, order="C")
+    digit_places = (digits * count + np.arange(count)).ravel()
+
+    def pool(values: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+        return scramble(values.sum(axes, keepdims=True))
+
+    colour = scramble(np.arange(2, dtype=np.uint64))[np.minimum(digits, 1)].reshape(shape)
+    for _ in range(3):
+        row = pool(colour, (2, 3))
+        column = pool(colour, (0, 1))
+        lines = scramble(row + pool(row, (1,))) + scramble(column + pool(column, (3,)))
+        by_digit = np.zeros((side + 1) * count, np.uint64)
+        np.add.at(by_digit, digit_places, colour.ravel())
+        by_digit = scramble(by_digit)
+        by_digit[:count] = 0  # a blank has no digit
+        digit = scramble(by_digit)[digit_places].reshape(shape)
+        colour = scramble(colour + scramble(lines + scramble(pool(colour, (1, 3)) + digit)))
+    return pool(colour, (0, 1, 2, 3)).ravel()
+
+
+# The task
 
 
 class Sudoku(RuledTask):
-    _name, title = "sudoku", "Sudoku"
+    """x and the target are (batch, cells) tokens. Digit d is the token `blank` + d."""
+
+    name = "sudoku"
+    title = "Sudoku"
     has_symmetric_groups = True
+    blank = 1
 
     def has_shape(self, x: Tensor, target: Tensor) -> bool:
-        side = math.isqrt(x.numel())
-        if not (x.shape == target.shape == (side * side,) and side in grids.BOXES):
+        side = math.isqrt(x.shape[-1])
+        if not (x.shape[1:] == target.shape[1:] == (side * side,) and side in BOXES):
             return False
-        return not x.is_floating_point() and bool(0 <= x.min() <= x.max() <= side + 1)
+        return not x.is_floating_point() and bool(0 <= x.min() <= x.max() <= side + self.blank)
+
+    def are_valid(self, x: Tensor, predictions: Tensor) -> list[bool | None]:
+        return are_solutions(x.numpy() - self.blank, predictions.numpy() - self.blank).tolist()
+
+    def traits(self, x: Tensor) -> dict[str, list[Any]]:
+        return {"size": [math.isqrt(x.shape[1])] * len(x)}
 
     def signatures(self, inputs: np.ndarray) -> np.ndarray:
-        return grids.signatures(np.maximum(inputs, 1) - 1)
-
-    def is_valid(self, x: Tensor, prediction: Tensor) -> bool:
-        return grids.is_solution(x.numpy() - 1, prediction.numpy() - 1)
+        return signatures(np.maximum(inputs, self.blank) - self.blank)
 
     def solution(self, logits: Tensor, x: Tensor) -> Tensor:
-        """The givens stay, and each blank takes its likeliest digit."""
-        return x.where(x > 1, logits[..., 2:].argmax(-1) + 2)
+        """Keep the givens, and give each blank its likeliest digit."""
+        first_digit = self.blank + 1
+        return x.where(x > self.blank, logits[..., first_digit:].argmax(-1) + first_digit)
 
     def augment_all(
         self, x: Tensor, target: Tensor, rngs: list[np.random.Generator]
     ) -> tuple[Tensor, Tensor]:
-        drawn = [grids.symmetry(math.isqrt(x.shape[1]), rng) for rng in rngs]
+        drawn = [symmetry(math.isqrt(x.shape[1]), rng) for rng in rngs]
         cells, digits = (torch.from_numpy(np.stack(each)) for each in zip(*drawn, strict=True))
-        tokens = F.pad(digits + 1, (1, 0))
-        x, target = x.gather(1, cells), target.gather(1, cells)
-        return tokens.gather(1, x), tokens.gather(1, target.clamp(min=0)).where(target >= 0, IGNORE)
-
-    def groups(self, x: Tensor, target: Tensor) -> dict[str, Any]:
-        return {"size": math.isqrt(len(x))}
+        special = torch.arange(self.blank).expand(len(x), -1)
+        new_tokens = torch.cat([special, digits + self.blank], 1)
+        x = new_tokens.gather(1, x.gather(1, cells))
+        target = target.gather(1, cells)
+        return x, new_tokens.gather(1, target.clamp(min=0)).where(target >= 0, IGNORE)
 
     def draw(self, axes: Any, x: Tensor, prediction: Tensor, target: Tensor) -> None:
         side = math.isqrt(len(x))
         wrong = ((prediction != target) & self.scored(target)).view(side, side, 1)
-        axes.imshow(np.where(wrong, _WRONG, 1.0))
-        for cell, (given, token) in enumerate(zip(x > 1, prediction.tolist(), strict=True)):
-            style = {"color": "k", "weight": "bold"} if given else {"color": _FILLED}
-            digit = str(token - 1) if token > 1 else "·"
-            place = cell % side, cell // side
-            axes.text(*place, digit, style, ha="center", va="center", size=8, in_layout=False)
-        for rule, step in zip((axes.axhline, axes.axvline), grids.BOXES[side], strict=True):
+        axes.imshow(np.where(wrong, _WRONG_COLOUR, 1.0))
+        for cell, digit in enumerate((prediction - self.blank).tolist()):
+            is_given = x[cell] > self.blank
+            style = {"color": "k", "weight": "bold"} if is_given else {"color": _FILLED_COLOUR}
+            text = str(digit) if digit > 0 else "·"
+            row, column = divmod(cell, side)
+            axes.text(column, row, text, style, ha="center", va="center", size=8, in_layout=False)
+        for rule, step in zip((axes.axhline, axes.axvline), BOXES[side], strict=True):
             for line in range(step, side, step):
                 rule(line - 0.5, color="k", lw=0.8)
+
+
+class NanoTrmSudoku(Sudoku):
+    """Sudoku for nano-trm's models, which have one more special token."""
+
+    name = "sudoku-nano-trm"
+    title = "Sudoku in nano-trm's tokens"
+    blank = 2
+
+
+# The generator
+
+
+class _Board:
+    """The digits that each unit still lacks, as bit masks."""
+
+    def __init__(self, side: int) -> None:
+        self.units = _units_of_cells(side)
+        self.lacking = [(1 << side) - 1] * (3 * side)
+
+    def options(self, cell: int) -> int:
+        row, column, box = self.units[cell]
+        return self.lacking[row] & self.lacking[column] & self.lacking[box]
+
+    def toggle(self, cell: int, bit: int) -> None:
+        for unit in self.units[cell]:
+            self.lacking[unit] ^= bit
+
+    def complete(self, blanks: list[int], rng: random.Random) -> dict[int, int] | None:
+        """Return a random way to fill the blanks, or None. The board is left as it was."""
+        if not blanks:
+            return {}
+        cell = blanks[0]
+        fewest = math.inf
+        for blank in blanks:
+            count = self.options(blank).bit_count()
+            if count < fewest:
+                cell, fewest = blank, count
+                if count <= 1:
+                    break
+        bits = list(_bits_of(self.options(cell)))
+        rng.shuffle(bits)
+        others = [blank for blank in blanks if blank != cell]
+        for bit in bits:
+            self.toggle(cell, bit)
+            filled = self.complete(others, rng)
+            self.toggle(cell, bit)
+            if filled is not None:
+                return filled | {cell: bit}
+        return None
+
+
+@functools.cache
+def _units_of_cells(side: int) -> list[tuple[int, ...]]:
+    return [tuple(np.nonzero(units(side) == cell)[0].tolist()) for cell in range(side * side)]
+
+
+@functools.cache
+def _bits_of(mask: int) -> tuple[int, ...]:
+    return tuple(1 << digit for digit in range(9) if mask >> digit & 1)
+
+
+class _ExactCover:
+    """Sudoku as an exact cover, which tells quickly whether a puzzle can be completed.
+
+    A set of candidates is an integer, with the bit cell * side + digit - 1 for each. A rule is a
+    set of candidates of which a solution has exactly one.
+    """
+
+    def __init__(self, side: int) -> None:
+        self.side = side
+        numbers = np.arange(side**3).reshape(-1, side)
+        members = np.concatenate([numbers, numbers[units(side)].swapaxes(1, 2).reshape(-1, side)])
+        self.rules = [sum(1 << number for number in rule) for rule in members.tolist()]
+        self.everything = (1 << side**3) - 1
+        self.possible_beside = []  # by the candidate that is chosen
+        for number in range(side**3):
+            rivals = functools.reduce(operator.or_, (r for r in self.rules if r >> number & 1))
+            self.possible_beside.append(self.everything ^ rivals | 1 << number)
+
+    def is_forced(self, digits: dict[int, int], cell: int) -> bool:
+        """Tell whether the other digits force this cell's: no solution has another one there."""
+        possible = self.everything
+        for other, digit in digits.items():
+            if other != cell:
+                possible &= self.possible_beside[other * self.side + digit - 1]
+        possible ^= 1 << cell * self.side + digits[cell] - 1
+        return not (possible & self.rules[cell] and self.is_solvable(possible, self.rules))
+
+    def is_solvable(self, possible: int, rules: list[int]) -> bool:
+        """Tell whether some of the `possible` candidates meet all of these rules."""
+        before = None
+        while possible != before:
+            before = possible
+            undecided = []
+            for rule in rules:
+                left = possible & rule
+                if left.bit_count() > 1:
+                    undecided.append(rule)
+                elif left:
+                    possible &= self.possible_beside[left.bit_length() - 1]
+                else:
+                    return False
+            if not undecided:
+                return True
+            rules = undecided
+        left = min((possible & rule for rule in rules), key=int.bit_count)
+        number = left.bit_length() - 1
+        tries = possible & self.possible_beside[number], possible ^ 1 << number
+        return any(self.is_solvable(each, rules) for each in tries)
+
+
+_exact_cover = functools.cache(_ExactCover)
+
+
+@functools.lru_cache(maxsize=2**14)  # the three splits draw on one sequence
+def generate(side: int, givens: int | None, seed: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return a puzzle with exactly `givens` digits and one solution, and that solution.
+
+    With None it is minimal: without any one of its digits it would have several.
+    """
+    if side not in BOXES:
+        raise InputError(f"a Sudoku's size must be 4, 6 or 9, not {side}")
+    cells = list(range(side * side))
+    if givens is not None and not FEWEST_GIVENS[side] <= givens < len(cells):
+        raise InputError(
+            f"givens must be from {FEWEST_GIVENS[side]} to {len(cells) - 1} "
+            f"for {side}×{side}, not {givens}"
+        )
+    rng = random.Random(seed)
+    while True:
+        solution = _Board(side).complete(cells, rng) or {}
+        answer = np.array([solution[cell].bit_length() for cell in cells], np.uint8)
+        digits = dict(enumerate(answer.tolist()))
+        for cell in rng.sample(cells, len(cells)):
+            if len(digits) != givens and _exact_cover(side).is_forced(digits, cell):
+                del digits[cell]
+        if givens in (None, len(digits)):
+            return np.array([digits.get(cell, 0) for cell in cells], np.uint8), answer
+
+
+def sudoku_set(
+    split: str, count: int, *, size: int = 9, givens: int = 0, minimal: int = 0, seed: int = 0
+) -> DataSet:
+    """Generate `count` puzzles. No two splits share one, not even up to symmetry."""
+    if minimal and givens:
+        raise InputError("takes givens= or minimal=, not both")
+    kept = None if minimal else givens or {4: 7, 6: 16}.get(size, 38)
+
+    def make(number: int) -> np.ndarray:
+        return np.stack(generate(size, kept, f"{seed}/{number}")) + Sudoku.blank
+
+    numbers = draw(split, count, lambda number: make(number)[0], Sudoku().signatures)
+    pairs = np.stack([make(number) for number in numbers])
+    part = Part(pairs[:, 0], pairs[:, 1], size, ignored=0)
+    return DataSet("sudoku", Sudoku.name, size + 2, [part])

@@ -1,0 +1,370 @@
+"""ARC: its own JSON, the augmentations of TRM and HRM, and a submission by their vote.
+
+A grid lies on a canvas of 30×30 tokens: 0 pads, 1 ends a row or a column, and colour c is c + 2.
+Each augmentation of a task is a puzzle with an identifier. TRM names it NAME|||t3|||0291837465, and
+HRM NAME_t3_0291837465: a turn or a flip, then each colour's new colour.
+"""
+
+import collections
+import itertools
+import json
+import math
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from imr_fast.data.dataset import DataSet, Part, Puzzles, chunks, row_numbers
+from imr_fast.data.readers import Document, Request
+from imr_fast.errors import InputError, check_count, naming
+from imr_fast.files import write_text
+
+SIDE = 30
+END, FIRST_COLOUR, TOKENS = 1, 2, 12
+AUGMENTATIONS = 7  # by default: with the task itself, each turn and flip once
+MAX_AUGMENTATIONS = 100_000
+
+_AUGMENTED = re.compile(r"(.*?)(?:\|\|\||_)t([0-7])(?:\|\|\||_)(\d{10})", re.DOTALL)
+_TURNS = (
+    np.asarray,
+    np.rot90,
+    lambda grid: np.rot90(grid, 2),
+    lambda grid: np.rot90(grid, 3),
+    np.fliplr,
+    np.flipud,
+    np.transpose,
+    lambda grid: np.rot90(grid, 2).T,
+)
+_INVERSE_TURNS = (0, 3, 2, 1, 4, 5, 6, 7)
+_TASK = re.compile(r'"(train|test)"\s*:\s*\[\s*\{\s*"(input|output)"\s*:\s*\[\s*\[')
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """A turn or a flip of a task's grids, and a permutation of their colours."""
+
+    puzzle: str  # the task's own name
+    turn: int = 0
+    colours: str = "0123456789"
+
+    @classmethod
+    def named(cls, name: str) -> "Augmentation":
+        parts = _AUGMENTED.fullmatch(name)
+        return cls(parts[1], int(parts[2]), parts[3]) if parts else cls(name)
+
+    @property
+    def name(self) -> str:
+        if self == Augmentation(self.puzzle):
+            return self.puzzle
+        return f"{self.puzzle}|||t{self.turn}|||{self.colours}"
+
+    def applied(self, grid: np.ndarray) -> np.ndarray:
+        return (np.frombuffer(self.colours.encode(), np.uint8) - ord("0"))[_TURNS[self.turn](grid)]
+
+    def undone(self, tokens: np.ndarray, question: np.ndarray) -> np.ndarray:
+        """Return the task's own grid of colours, from a canvas that is laid out as `question`."""
+        side = math.isqrt(len(tokens))
+        top, left = divmod(int((question >= FIRST_COLOUR).argmax()), side)
+        grid = tokens.reshape(side, side)[top:, left:].astype(np.int64) - FIRST_COLOUR
+        # The largest rectangle of colours at that corner.
+        widths = np.minimum.accumulate(((grid >= 0) & (grid <= 9)).cumprod(1).sum(1))
+        height = int((widths * np.arange(1, len(widths) + 1)).argmax()) + 1
+        grid = grid[: height * bool(widths[0]), : widths[height - 1]]
+        return np.argsort(list(self.colours))[_TURNS[_INVERSE_TURNS[self.turn]](grid)]
+
+
+def _augmentations(name: str, count: int, seed: int) -> list[Augmentation]:
+    """Return the task itself and `count` variants. Colour 0 is the background, and stays."""
+    rng = np.random.default_rng([seed, zlib.crc32(name.encode(errors="replace"))])
+    found = {Augmentation(name): None}
+    while len(found) <= count:
+        colours = "0" + "".join(map(str, rng.permutation(9) + 1))
+        found.setdefault(Augmentation(name, len(found) % len(_TURNS), colours))
+    return list(found)
+
+
+# Reading the JSON
+
+
+@dataclass(frozen=True)
+class Pair:
+    input: np.ndarray
+    output: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class ArcTask:
+    name: str
+    subset: str  # such as "training" or "evaluation"
+    demonstrations: list[Pair]
+    questions: list[Pair]
+
+
+def _is_task_file(document: Document) -> bool:
+    return document.kind == "json" and bool(
+        _TASK.search("".join(line for _, line in document.head))
+    )
+
+
+def task_files(document: Document) -> Iterator[Document]:
+    """Yield the files of tasks: the document itself, or those in a folder of any usual layout."""
+    if document.kind != "folder":
+        yield from filter(_is_task_file, [document])
+    elif not any(document.path.glob("*/dataset.json")):  # a token folder keeps its questions too
+        for pattern in ("*.json", "*/*.json", "data/*/*.json"):
+            paths = sorted(path for path in document.path.glob(pattern) if path.name[0] != ".")
+            yield from filter(_is_task_file, map(Document.open, paths))
+
+
+def is_arc(document: Document) -> bool:
+    return any(task_files(document))
+
+
+def _grid(rows: Any) -> np.ndarray:
+    is_grid = isinstance(rows, list) and rows and all(isinstance(row, list) for row in rows)
+    if not is_grid or len(set(map(len, rows))) > 1 or not rows[0]:
+        raise InputError("a grid must be a list of rows of one length")
+    check_count("a grid's side", max(len(rows), len(rows[0])), 1, SIDE)
+    for cell in itertools.chain(*rows):
+        if cell not in range(10):
+            raise InputError(f"a grid holds {cell!r}; colours are 0 to 9")
+    return np.array(rows, np.uint8)
+
+
+def _pairs(task: Any, kind: str, solutions: Any = None) -> list[Pair]:
+    given = task.get(kind) if isinstance(task, dict) else None
+    if not (isinstance(given, list) and given and all(isinstance(p, dict) for p in given)):
+        raise InputError(f'"{kind}" must be a list of pairs, each with its "input" and "output"')
+    outputs = [pair.get("output") for pair in given] if solutions is None else solutions
+    if not isinstance(outputs, list) or len(outputs) != len(given):
+        raise InputError(f"has {len(given)} questions, and another number of solutions")
+    pairs = []
+    for number, (pair, output) in enumerate(zip(given, outputs, strict=True)):
+        with naming(f"{kind}[{number}]"):
+            is_open = output is None and kind == "test"
+            pairs.append(Pair(_grid(pair.get("input")), None if is_open else _grid(output)))
+    return pairs
+
+
+def solutions_file(path: Path) -> Path | None:
+    """Return the file that lies beside Kaggle's NAME_challenges.json, if there is one."""
+    beside = path.with_name(path.name.replace("challenges", "solutions"))
+    return beside if beside != path and beside.is_file() else None
+
+
+def _named_tasks(document: Document) -> Iterator[tuple[str, str, Any]]:
+    """Yield each task's name, subset and JSON: from a file of one, a dict of many, or a list."""
+    records = [value for _, value in document.records()]
+    content = records[0] if len(records) == 1 else records
+    stem = document.path.stem
+    if isinstance(content, list):
+        for number, task in enumerate(content):
+            names = [task.get(key) for key in ("id", "name", "task_id") if isinstance(task, dict)]
+            yield str(next(filter(None, names), f"{stem}-{number}")), stem, task
+    elif "test" in content or "train" in content:
+        yield stem, document.path.absolute().parent.name, content
+    else:
+        yield from ((name, stem, task) for name, task in content.items())
+
+
+def _tasks_of(document: Document) -> Iterator[ArcTask]:
+    beside = solutions_file(document.path)
+    solutions = Document.open(beside).first_record if beside else {}
+    if not isinstance(solutions, dict):
+        raise InputError(f"{beside}: must map each task's name to its solutions")
+    for name, subset, task in _named_tasks(document):
+        with naming(f"{document.name}, ARC task {name}"):
+            demonstrations = _pairs(task, "train")
+            yield ArcTask(name, subset, demonstrations, _pairs(task, "test", solutions.get(name)))
+
+
+@dataclass(frozen=True)
+class Collection:
+    """Tasks, of which those in `tested` keep their questions for the test split."""
+
+    name: str
+    tasks: list[ArcTask]
+    tested: set[str]  # subsets
+
+    @classmethod
+    def read(cls, document: Document) -> "Collection":
+        tasks = [task for file in task_files(document) for task in _tasks_of(file)]
+        subsets = {task.subset for task in tasks}
+        evaluation = {subset for subset in subsets if "eval" in subset.lower()}
+        test = {subset for subset in subsets if "test" in subset.lower()} - evaluation
+        if evaluation:  # Kaggle's test file is then a stand-in, with copies of training tasks
+            tasks = [task for task in tasks if task.subset not in test]
+        (name, count), *_ = collections.Counter(task.name for task in tasks).most_common(1)
+        if count > 1:
+            raise InputError(f"{document.name}: holds the ARC task {name} more than once")
+        tasks.sort(key=lambda task: task.name)
+        return cls(document.name, tasks, evaluation or test or subsets)
+
+    def first(self, limit: int | None) -> "Collection":
+        """Keep the first `limit` tasks of each subset."""
+        seen = collections.defaultdict(itertools.count)
+        tasks = [task for task in self.tasks if limit is None or next(seen[task.subset]) < limit]
+        return Collection(self.name, tasks, self.tested)
+
+    def _pairs(self, task: ArcTask, split: str) -> list[Pair]:
+        if task.subset in self.tested:
+            return task.demonstrations if split == "train" else task.questions
+        solved = [pair for pair in task.questions if pair.output is not None]
+        return task.demonstrations + solved if split == "train" else []
+
+    def split(self, split: str, augmentations: int = AUGMENTATIONS, seed: int = 0) -> DataSet:
+        """Return the examples of "train" or "test". Both number the puzzles alike."""
+        check_count("augmentations", augmentations, 0, MAX_AUGMENTATIONS)
+        check_count("seed", seed, 0)
+        variants = [Augmentation("<blank>")]
+        pairs: list[Pair] = []
+        groups = []  # for each task, each of its examples as (identifier, pair, place)
+        for task in self.tasks:
+            identifiers = len(variants) + np.arange(augmentations + 1)
+            variants += _augmentations(task.name, augmentations, seed)
+            own = self._pairs(task, split)
+            if own:
+                identifier, place = np.meshgrid(identifiers, range(len(own)), indexing="ij")
+                groups.append(np.stack([identifier, place + len(pairs), place], -1).reshape(-1, 3))
+                pairs += own
+        identifiers, pair_numbers, places = np.concatenate(groups).T
+        # As upstream does, training moves all but one of a puzzle's examples about the canvas.
+        corners = np.random.default_rng(seed).random((len(places), 2))
+        corners[(places == 0) | (split != "train")] = 0
+        canvases = [
+            _Canvases(pairs, variants, pair_numbers, identifiers, corners, of_outputs=of_outputs)
+            for of_outputs in (False, True)
+        ]
+        names = [variant.name for variant in variants]
+        part = Part(
+            *canvases[:2],
+            groups=np.cumsum([0, *map(len, groups)]),
+            ignored=0,
+            puzzles=Puzzles(identifiers, places, None, len(names), names),
+        )
+        return DataSet(self.name, None, TOKENS, [part])
+
+    def write_questions(self, root: Path) -> None:
+        """Write test_puzzles.json, from which TRM's evaluator scores a token folder."""
+
+        def plain(pairs: list[Pair]) -> list[dict[str, Any]]:
+            grids = [{"input": pair.input, "output": pair.output} for pair in pairs]
+            return [{k: v.tolist() for k, v in each.items() if v is not None} for each in grids]
+
+        tested = {
+            task.name: {"train": plain(task.demonstrations), "test": plain(task.questions)}
+            for task in self.tasks
+            if task.subset in self.tested
+        }
+        write_text(root / "test_puzzles.json", json.dumps(tested))
+
+
+@dataclass(frozen=True)
+class _Canvases:
+    """The examples' inputs or outputs, drawn when they are read: all of ARC would take 7 GB."""
+
+    pairs: Sequence[Pair]
+    variants: Sequence[Augmentation]
+    pair_numbers: np.ndarray  # for each example, as are the next two
+    identifiers: np.ndarray
+    corners: np.ndarray  # (N, 2) shares of the room that the pair leaves on the canvas
+    of_outputs: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.identifiers), SIDE * SIDE)
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        rows = row_numbers(rows, len(self.identifiers))
+        canvases = np.zeros((len(rows), SIDE, SIDE), np.uint8)
+        for canvas, row in zip(canvases, rows, strict=True):
+            pair = self.pairs[self.pair_numbers[row]]
+            variant = self.variants[self.identifiers[row]]
+            grids = [
+                variant.applied(grid) for grid in (pair.input, pair.output) if grid is not None
+            ]
+            if self.of_outputs and pair.output is None:
+                continue
+            room = SIDE + 1 - np.maximum(grids[0].shape, grids[-1].shape)
+            top, left = (self.corners[row] * room).astype(int)
+            grid = grids[-1] if self.of_outputs else grids[0]
+            bottom, right = top + len(grid), left + grid.shape[1]
+            canvas[top : bottom + 1, left:right] = END
+            canvas[top:bottom, left : right + 1] = END
+            canvas[top:bottom, left:right] = grid + FIRST_COLOUR
+        return canvases.reshape(len(rows), -1)
+
+
+def read_arc(document: Document, request: Request) -> DataSet:
+    """Read ARC's JSON as the token folder that `data export` would make of it."""
+    collection = Collection.read(document)
+    if request.needs_labels and request.split != "train":
+        for task in collection.tasks:
+            if task.subset in collection.tested and any(q.output is None for q in task.questions):
+                raise InputError(
+                    f"{document.name}: the ARC task {task.name} has no solution to score by; put "
+                    "the file of solutions beside its challenges, or use `predict`"
+                )
+    data = collection.split("train" if request.split == "train" else "test")
+    (part,) = data.parts
+    part = (
+        part.first_groups(request.limit) if request.split == "train" else part.first(request.limit)
+    )
+    return data.with_parts(part).assuming(
+        f"{document.name}: each ARC task has {AUGMENTATIONS} augmentations. TRM and HRM use 1,000; "
+        "for those, run `imr-fast data export` with --augmentations 1000."
+    )
+
+
+# Answers
+
+
+def submission(
+    data: DataSet, predictions: Sequence[np.ndarray | None]
+) -> dict[str, list[dict[str, list[list[int]]]]]:
+    """Vote on each question over its augmentations, and return Kaggle's submission.json.
+
+    Args:
+        data: ARC's JSON or its token folder, whose puzzles have names.
+        predictions: Each example's tokens, or None where it has no answer.
+
+    Returns:
+        For each task and each of its questions, the two grids with the most votes.
+    """
+    part = data.parts[0]
+    check_submission(data)
+    assert part.puzzles is not None
+    votes: dict[str, Any] = collections.defaultdict(
+        lambda: collections.defaultdict(collections.Counter)
+    )
+    for first, inputs in chunks(part.inputs):
+        for row, x in enumerate(inputs, first):
+            variant = Augmentation.named(part.puzzles.names[part.puzzles.identifiers[row]])
+            counter = votes[variant.puzzle][int(part.puzzles.places[row])]
+            prediction = predictions[row]
+            grid = [] if prediction is None else variant.undone(np.asarray(prediction), x).tolist()
+            if grid and grid[0]:
+                counter[json.dumps(grid)] += 1
+
+    def attempts(counter: collections.Counter[str]) -> dict[str, list[list[int]]]:
+        best = [json.loads(grid) for grid, _ in counter.most_common(2)] or [[[0]]]
+        return {"attempt_1": best[0], "attempt_2": best[-1]}
+
+    return {
+        name: [attempts(questions[place]) for place in sorted(questions)]
+        for name, questions in votes.items()
+    }
+
+
+def check_submission(data: DataSet) -> None:
+    """Refuse data that no submission can be made of, before any work is spent on it."""
+    puzzles = data.parts[0].puzzles
+    is_named = puzzles is not None and puzzles.identifiers.max() < len(puzzles.names)
+    if not is_named or data.classes != TOKENS:
+        raise InputError(
+            f"{data.name}: a submission needs ARC's JSON, or its token folder with identifiers.json"
+        )

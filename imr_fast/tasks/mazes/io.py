@@ -1,0 +1,458 @@
+"""Mazes as people store them: drawings, tables, arrays, and easy-to-hard's image folders."""
+
+import contextlib
+import dataclasses
+import io
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from imr_fast.core.model import ModelInfo
+from imr_fast.data.dataset import Converted, DataSet, Form, Joined, Part, Rows, unlabelled
+from imr_fast.data.readers import (
+    ArrayFile,
+    Document,
+    Line,
+    Record,
+    Request,
+    check_values,
+    is_input_name,
+    split_fields,
+    write_array,
+)
+from imr_fast.errors import InputError, check_count, naming
+from imr_fast.tasks.mazes import pictures
+from imr_fast.tasks.mazes.task import (
+    GOAL,
+    MAX_SIZE,
+    OPEN,
+    PATH,
+    START,
+    TOKENS,
+    WALL,
+    Maze,
+    MazeImages,
+    MazeTokens,
+    cells_of,
+    distances,
+    from_tokens,
+    to_image,
+    to_pixels,
+    to_tokens,
+    tokens_of_colours,
+    with_ends_at_gaps,
+)
+
+MAX_IMAGE_SIDE = 4100
+SYMBOLS = "## SGo"  # by token
+
+_SYMBOL_TOKENS = {"#█": WALL, " ._": OPEN, "Ss": START, "GgEe": GOAL, "OoXx*": PATH}
+_TOKENS = {symbol: token for symbols, token in _SYMBOL_TOKENS.items() for symbol in symbols}
+_POSTS = re.compile(r"\s*([+o])((-+| +)\1)+\s*")  # as in +--+--+
+# By token. The path is light, so that the picture reads back as the same maze.
+_PALETTE = np.array(
+    [(0, 0, 0), (0, 0, 0), (255, 255, 255), (0, 255, 0), (255, 0, 0), (130, 180, 255)], np.uint8
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A maze, with the cells of the path that its file draws, both ends included."""
+
+    where: str
+    maze: Maze
+    path: np.ndarray
+
+
+def _entry(where: str, tokens: np.ndarray) -> Entry:
+    with naming(where):
+        check_count("a maze's side", max(tokens.shape), 1, MAX_SIZE + 2)
+        plain = with_ends_at_gaps(np.where(tokens == PATH, OPEN, tokens))
+        maze = from_tokens(plain)
+    return Entry(where, maze, ((tokens == PATH) & maze.open) | (plain >= START))
+
+
+def to_text(maze: Maze, path: np.ndarray | None = None) -> str:
+    return "\n".join("".join(SYMBOLS[token] for token in row) for row in to_tokens(maze, path))
+
+
+# Drawings
+
+
+def _is_row(line: str) -> bool:
+    return bool(line.strip()) and set(line.rstrip()) <= _TOKENS.keys()
+
+
+def is_drawing(document: Document) -> bool:
+    """Tell whether the first lines draw a maze: rows of walls with an end, or a lattice."""
+    if document.kind != "text":
+        return False
+    lines = [line for _, line in document.head]
+    for line, below in itertools.pairwise([*lines, ""]):
+        if (
+            _POSTS.fullmatch(line)
+            and "-" in line
+            and re.fullmatch(r"[\sSGEXxo*|]*\|[^\d.]*", below)
+        ):
+            return True
+    rows = [line for line in lines if _is_row(line)]
+    has_end = any(re.search(r"[#█. ][SGE]|[SGE][#█.]", row.strip()) for row in rows)
+    corridors = sum(bool(re.search("[#█].*[^#█].*[#█]", row)) for row in rows)
+    return (has_end and len(rows) > len(lines) // 4) or corridors >= 3
+
+
+def _without_posts(block: list[Line]) -> list[Line]:
+    """Redraw posts and walls with one character for each of them and for each room."""
+    top = block[0][1].rstrip()
+    if not _POSTS.fullmatch(top) or "-" not in top:
+        return block
+    posts = [at for at, mark in enumerate(top) if mark == top[-1]]
+    cuts = [cut for post in posts for cut in (post, post + 1)]
+
+    def cell(text: str) -> str:
+        marks = set(text.upper()) - set(" .")
+        return "#" if marks & set("-|+") else min(marks - set("OX*") or marks or ".")
+
+    lines = []
+    for place, (number, line) in enumerate(block):
+        cells = [cell(line[first:end]) for first, end in itertools.pairwise(cuts)]
+        if place % 2 == 0:
+            cells[::2] = "#" * len(posts)
+        lines.append((number, "".join(cells) + line[cuts[-1] :].rstrip()))
+    return lines
+
+
+def _is_title(line: str) -> bool:
+    """Tell a title from a row with a stray symbol: it has a word, or a number after one mark."""
+    words = re.findall(r"[^\W\d_]{3,}", line)
+    has_word = any(not set(word) <= _TOKENS.keys() for word in words)
+    return has_word or bool(re.fullmatch(r"\s*(#|//)? *\d+[.:)]?\s*", line))
+
+
+def _grid(block: list[Line], name: str) -> np.ndarray:
+    """Return the tokens of some lines. An editor may have trimmed open cells, but not a wall."""
+    block = _without_posts(block)
+    indent = min(len(line) - len(line.lstrip()) for _, line in block)
+    block = [(number, line[indent:]) for number, line in block]
+    width = max(len(line.rstrip()) for _, line in block)
+    is_walled = all(line.rstrip()[-1] in "#█" for _, line in block)
+    rows = []
+    for number, line in block:
+        row = line.rstrip()
+        stray = next((symbol for symbol in row if symbol not in _TOKENS), None)
+        if stray:
+            raise InputError(
+                f"{name}, line {number}: {stray!r} is none of #, space, ., S, G, E, and o, X or * "
+                "for a path"
+            )
+        if is_walled and len(line) < width:
+            raise InputError(f"{name}, line {number}: wrong length: {len(row)} cells, not {width}")
+        rows.append([_TOKENS[symbol] for symbol in row.ljust(width)])
+    tokens = np.array(rows, np.uint8)
+    if PATH in tokens and WALL not in tokens:
+        raise InputError(f"{name}, line {block[0][0]}: draw the walls as #; X marks a path")
+    return tokens
+
+
+def from_drawings(document: Document) -> Iterator[Entry]:
+    """Read mazes with empty lines between them. A title or comment may stand above or below one."""
+    for is_filled, group in itertools.groupby(document.lines(), lambda line: bool(line[1].strip())):
+        block = list(itertools.islice(group, 2 * MAX_SIZE)) if is_filled else []
+        rows = [place for place, (_, line) in enumerate(block) if not _is_title(line)]
+        if rows:
+            block = block[rows[0] : rows[-1] + 1]
+            yield _entry(f"{document.name}, line {block[0][0]}", _grid(block, document.name))
+
+
+def is_map(document: Document) -> bool:
+    """Tell whether this is a map in MovingAI's layout."""
+    words = [line.split()[:1] for _, line in document.head[:4]] if document.kind == "text" else []
+    return words[:1] == [["type"]] and words[3:] == [["map"]]
+
+
+def refuse_map(documents: list[Document], request: Request) -> DataSet:
+    raise InputError(
+        f"{documents[0].name}: is a map of MovingAI's, which has no start and no goal; draw it "
+        "with # for a wall, S for the start and G for the goal"
+    )
+
+
+# Tables, where a field holds a maze's rows one after the other
+
+
+def _field_rows(value: Any) -> list[str] | None:
+    """Return the rows of a field that holds a maze: as one square run of cells, or as lines."""
+    if isinstance(value, list) and value and all(isinstance(row, str | list) for row in value):
+        value = "\n".join("".join(map(str, row)) for row in value)
+    if not isinstance(value, str) or len(value) < 9 or "#" not in value:
+        return None
+    if sum(symbol not in _TOKENS for symbol in value.replace("\n", "")) > len(value) // 20:
+        return None
+    if "\n" in value:
+        return value.strip("\n").split("\n")
+    side = math.isqrt(len(value) - 1) + 1
+    return [value[first : first + side] for first in range(0, len(value), side)]
+
+
+def _table_records(document: Document) -> Iterator[Record]:
+    header: list[str] = []
+    for number, line in document.table_lines():
+        where = f"{document.name}, line {number}"
+        with naming(where):
+            fields = split_fields(line)[0]
+        if any(map(_field_rows, fields)):
+            yield where, dict(enumerate(fields))
+        elif any(map(is_input_name, fields)):
+            header = fields
+        elif len(fields) == len(header) and all(fields):
+            yield where, {}
+
+
+def _mazes_in(value: Any) -> Iterator[list[list[str]]]:
+    """Yield the fields that hold a maze, for each record within a value."""
+    if rows := _field_rows(value):
+        yield [rows]
+    elif isinstance(value, dict) and any(map(_field_rows, value.values())):
+        yield list(filter(None, map(_field_rows, value.values())))
+    elif isinstance(value, list | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _mazes_in(part)
+
+
+def is_table(document: Document) -> bool:
+    """Tell whether a field of the first records is a whole maze, with its start or its goal."""
+    records = [document.first_record]
+    if document.kind == "text":
+        with contextlib.suppress(InputError):
+            lines = itertools.islice(document.table_lines(), 10)
+            rows = [split_fields(line)[0] for _, line in lines]
+            records = [dict(enumerate(fields)) for fields in rows if len(fields) > 1]
+    grids = (rows for record in records for fields in _mazes_in(record) for rows in fields)
+    return any(re.search("[SGE]", "".join(rows)) for rows in itertools.islice(grids, 10))
+
+
+def from_table(document: Document) -> Iterator[Entry]:
+    """Read each record's maze. Of two fields with the same walls, one may draw the path."""
+    records = _table_records(document) if document.kind == "text" else document.records()
+    for where, record in records:
+        found = list(_mazes_in(record))
+        if not found:
+            raise InputError(f"{where}: holds no maze")
+        for fields in found:
+            entries = [_field_entry(where, rows) for rows in fields]
+            if len({to_text(entry.maze) for entry in entries}) > 1:
+                raise InputError(f"{where}: its fields hold different mazes")
+            yield max(entries, key=lambda entry: entry.path.sum())
+
+
+def _field_entry(where: str, rows: list[str]) -> Entry:
+    cells = "".join(rows)
+    stray = next((symbol for symbol in cells if symbol not in _TOKENS), None)
+    if stray:
+        raise InputError(f"{where}: {stray!r} is none of #, space, ., S, G, E, o")
+    if len(set(map(len, rows))) > 1:
+        raise InputError(f"{where}: wrong length: {len(cells)} cells make no grid of equal rows")
+    tokens = np.array([_TOKENS[symbol] for symbol in cells], np.uint8)
+    return _entry(where, tokens.reshape(len(rows), -1))
+
+
+# Pictures and arrays
+
+
+def from_picture(document: Document) -> Iterator[Entry]:
+    with document.binary() as file:
+        yield _entry(document.name, to_tokens(pictures.from_file(file.read(), document.name)))
+
+
+def from_array(document: Document) -> Iterator[Entry]:
+    """Read images, channels first or last, or tokens as grids or flat rows; one maze or many."""
+    file = ArrayFile(document.path, axes=(1, 2, 3, 4))
+    shape = file.shape
+    has_tokens = OPEN <= file[0 if len(shape) > 2 else slice(None)].max() < TOKENS
+    is_image = len(shape) == 4 or (len(shape) == 3 and 3 in shape[::2] and not has_tokens)
+    is_flat = len(shape) <= 2 and math.isqrt(shape[-1]) ** 2 == shape[-1]
+    is_flat = is_flat and (len(shape) == 1 or all(START in file[row] for row in (0, -1)))
+    axes = 3 if is_image else 2 - is_flat  # of one maze
+    most = 3 * pictures.MAX_SIDE**2
+    check_count(f"{document.name}: values in a maze", math.prod(shape[-axes:]), 1, most)
+    for index in range(shape[0]) if len(shape) > axes else [slice(None)]:
+        array = file[index]
+        where = f"{document.name}, maze {index + 1 if isinstance(index, int) else 1}"
+        with naming(where):
+            tokens = _image_tokens(array) if is_image else array
+            if (tokens.ndim == 1 and not is_flat) or not np.isin(tokens, range(TOKENS)).all():
+                raise InputError("a grid of 1 (wall), 2 (open), 3 (start) and 4 (goal) is expected")
+        yield _entry(where, tokens.reshape(math.isqrt(tokens.size), -1) if is_flat else tokens)
+
+
+def _image_tokens(image: np.ndarray) -> np.ndarray:
+    if 3 not in image.shape[::2]:
+        raise InputError(f"an image needs 3 channels, and this has shape {image.shape}")
+    colours = image.transpose(1, 2, 0) if image.shape[0] == 3 else image
+    is_lit = colours > (127 if image.max() > 1 else 0.5)
+    return to_tokens(pictures.from_pixels(is_lit * np.uint8(255)))
+
+
+# From entries to a model's inputs, and back
+
+
+@dataclass(frozen=True)
+class MazeForm(Form):
+    """Mazes of one shape that were read from a file. An answer is a grid of tokens of that shape.
+
+    The model gets each as an image, or as flat tokens that walls pad to a square.
+    """
+
+    shape: tuple[int, ...]
+
+    def answer(self, x: np.ndarray, prediction: np.ndarray) -> np.ndarray:
+        return to_tokens(self.maze(x), self._path(prediction))
+
+    def text(self, x: np.ndarray, prediction: np.ndarray | None = None) -> str:
+        return to_text(self.maze(x), None if prediction is None else self._path(prediction))
+
+    def drawing(self, x: np.ndarray, prediction: np.ndarray) -> str:
+        return self.text(x, prediction)
+
+    def png(self, x: np.ndarray, prediction: np.ndarray) -> bytes:
+        from PIL import Image
+
+        cells = _PALETTE[self.answer(x, prediction)]
+        scale = max(1, 600 // max(cells.shape))
+        buffer = io.BytesIO()
+        Image.fromarray(cells.repeat(scale, 0).repeat(scale, 1)).save(buffer, "PNG")
+        return buffer.getvalue()
+
+    def maze(self, x: np.ndarray) -> Maze:
+        return from_tokens(self._unpadded(x) if x.ndim == 1 else tokens_of_colours(cells_of(x)))
+
+    def _path(self, prediction: np.ndarray) -> np.ndarray:
+        return self._unpadded(prediction) >= START if prediction.ndim == 1 else cells_of(prediction)
+
+    def _unpadded(self, tokens: np.ndarray) -> np.ndarray:
+        return tokens.reshape(math.isqrt(len(tokens)), -1)[: self.shape[0], : self.shape[1]]
+
+
+def _label(entry: Entry) -> np.ndarray:
+    maze = entry.maze
+    if distances(entry.path, maze.start)[maze.goal] < 0:
+        raise InputError(
+            f"{entry.where}: the maze has no path drawn from its start to its goal, to train on or "
+            "to score by"
+        )
+    return to_tokens(maze, entry.path)
+
+
+def read(
+    entries_of: Callable[[Document], Iterator[Entry]], documents: list[Document], request: Request
+) -> DataSet:
+    """Read the mazes of some files as (N, rows, columns) tokens, for `for_model` to finish."""
+    entries = itertools.chain.from_iterable(map(entries_of, documents))
+    parts = []
+    for shape, run in itertools.groupby(
+        itertools.islice(entries, request.limit), lambda entry: entry.maze.open.shape
+    ):
+        same = list(run)
+        inputs = np.stack([to_tokens(entry.maze) for entry in same])
+        labels = (
+            np.stack(list(map(_label, same))) if request.needs_labels else unlabelled(len(same))
+        )
+        parts.append(Part(inputs, labels, form=MazeForm(shape)))
+    if not parts:
+        raise InputError(f"{documents[0].name}: holds no maze")
+    return DataSet(documents[0].name, MazeTokens.name, TOKENS, parts)
+
+
+def for_model(data: DataSet, info: ModelInfo, *, has_labels: bool) -> DataSet:
+    """Give what `read` found the form that a model takes: images, or square grids of tokens."""
+    if info.input_axes == 3:
+        parts = [_as_images(part, has_labels=has_labels) for part in data.parts]
+        return dataclasses.replace(data, task=MazeImages.name, classes=2, parts=parts)
+    sides = [max(part.inputs.shape[1:]) for part in data.parts]
+    if info.cells:
+        sides = [max(side, math.isqrt(info.cells)) for side in sides]
+    elif has_labels:
+        sides = [max(sides)] * len(sides)
+    parts = [
+        _as_square(part, side, has_labels=has_labels)
+        for part, side in zip(data.parts, sides, strict=True)
+    ]
+    if has_labels and len(parts) > 1 and len(set(sides)) == 1:  # training takes a single part
+        labels = Joined([cast(Rows, part.labels) for part in parts])
+        parts = [Part(Joined([part.inputs for part in parts]), labels, sides[0], ignored=0)]
+    return data.with_parts(*parts)
+
+
+def _as_images(part: Part, *, has_labels: bool) -> Part:
+    def images(grids: np.ndarray) -> np.ndarray:
+        return np.stack([to_image(from_tokens(grid)) for grid in grids])
+
+    labels = cast(Rows, part.labels)
+    if has_labels:
+        labels = Converted(labels, lambda grids: to_pixels(grids >= START))
+    size = max(1, part.inputs.shape[1] - 2)
+    return Part(Converted(part.inputs, images), labels, size, form=part.form)
+
+
+def _as_square(part: Part, side: int, *, has_labels: bool) -> Part:
+    def flat(grids: Any) -> np.ndarray:
+        margins = [(0, 0), (0, side - grids.shape[1]), (0, side - grids.shape[2])]
+        return np.pad(grids, margins, constant_values=WALL).reshape(len(grids), -1)
+
+    labels = flat(part.labels) if has_labels else part.labels
+    return Part(flat(part.inputs), labels, side, ignored=0, form=part.form)
+
+
+# The image folders of easy-to-hard
+
+
+def is_image_folder(document: Document) -> bool:
+    return any((document.path / name).is_file() for name in ("inputs.npy", "solutions.npy"))
+
+
+def image_folders(root: Path, split: str) -> list[Path]:
+    """Return the folders of one split, smallest mazes first."""
+    sizes = {}
+    for path in root.glob(f"maze_data_{split}_*/"):
+        size = path.name.rpartition("_")[2]
+        if size.isdecimal() and path.name == f"maze_data_{split}_{size}":
+            sizes[path] = int(size)
+    return sorted(sizes, key=sizes.__getitem__)
+
+
+def _read_images(folder: Path, limit: int | None) -> Part:
+    inputs = ArrayFile(folder / "inputs.npy", axes=(4,))
+    labels = ArrayFile(folder / "solutions.npy", axes=(3,))
+    count, channels, height, width = inputs.shape
+    if channels != 3:
+        raise InputError(f"{inputs.path}: has shape {inputs.shape}; expected (N, 3, H, W)")
+    check_count(f"{inputs.path}: the image's side", max(height, width), 1, MAX_IMAGE_SIDE)
+    if labels.shape != (count, height, width):
+        raise InputError(f"{labels.path}: has shape {labels.shape}, but the inputs {inputs.shape}")
+    part = Part(inputs, labels, max(1, (height - 6) // 2)).first(limit)
+    check_values(part.inputs, inputs.path, lambda v: (v >= 0) & (v <= 1), "values from 0 to 1")
+    check_values(cast(Rows, part.labels), labels.path, lambda v: (v == 0) | (v == 1), "0 or 1")
+    return part
+
+
+def read_images(folders: list[Document], request: Request) -> DataSet:
+    """Read a folder for each size. Without labels, inputs.npy may hold any model's inputs."""
+    if request.needs_labels:
+        parts = [_read_images(folder.path, request.limit) for folder in folders]
+        return DataSet(folders[0].name, None, 2, parts)
+    arrays = [ArrayFile(folder.path / "inputs.npy") for folder in folders]
+    parts = [Part(array, unlabelled(array.shape[0])) for array in arrays]
+    return DataSet(folders[0].name, None, None, parts)
+
+
+def write_images(data: DataSet, root: Path, split: str) -> None:
+    for part in data.parts:
+        folder = root / f"maze_data_{split}_{part.size}"
+        write_array(folder / "inputs.npy", part.inputs, np.float32)
+        write_array(folder / "solutions.npy", cast(Rows, part.labels), np.float32)

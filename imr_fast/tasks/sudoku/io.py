@@ -1,0 +1,733 @@
+"""Sudoku as people store it: lines, grids, tables, JSON, Parquet, XML and arrays.
+
+A reader of text yields `Entry`s, and `read` checks them by the rules, many at a time. What might be
+a damaged puzzle is an error that names its line, and is never skipped.
+"""
+
+import contextlib
+import dataclasses
+import html
+import itertools
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from imr_fast.data.dataset import Converted, DataSet, Form, Part, chunks, unlabelled
+from imr_fast.data.readers import Document, Request, is_answer_name, is_input_name, split_fields
+from imr_fast.errors import InputError
+from imr_fast.tasks.sudoku.task import (
+    BOXES,
+    NanoTrmSudoku,
+    Sudoku,
+    are_consistent,
+    are_solutions,
+    units,
+)
+
+LENGTHS = {side * side for side in BOXES}
+LARGER_SIDES = (12, 16, 25)  # which are refused by name
+
+_CELLS = re.compile(r"[0-9._]+")
+_DIGITS = bytes(0 if byte in b"._" else b"0123456789".find(byte) % 256 for byte in range(256))
+
+
+class Entry(NamedTuple):
+    """A puzzle as it is written, with its answer if the file has one."""
+
+    where: str  # the file and the line
+    puzzle: str
+    answer: str | None = None
+    solutions: int | None = None  # as a puzzle:count:solution line states
+
+
+# Telling a grid from other text
+
+
+def _resembles_grid(text: str) -> bool:
+    """Tell whether a field is a whole grid, sound or damaged, and no date, hash or number."""
+    others = _CELLS.sub("", text)
+    if len(text) in LENGTHS:
+        return (len(set(others)) <= 1 and len(text) - len(others) >= 4) or _is_long_grid(text)
+    return _is_long_grid(text) or (len(text) > 16 and not others and text.count(".") != 1)
+
+
+def _is_long_grid(text: str) -> bool:
+    return len(text) >= 60 and len(_CELLS.sub("", text)) <= len(text) // 5
+
+
+def _is_grid(text: str) -> bool:
+    """Tell whether a field has the length and the digits of a grid."""
+    side = math.isqrt(len(text))
+    return len(text) in LENGTHS and bool(re.fullmatch(f"[0-{side}._]+", text))
+
+
+def _solves(answer: str, puzzle: str) -> bool:
+    """Tell whether `answer` is a full grid that keeps the givens of a puzzle with blanks."""
+    if len(answer) != len(puzzle) or answer == puzzle or not re.fullmatch("[1-9]+", answer):
+        return False
+    return all(
+        given in "0._" or given == digit for given, digit in zip(puzzle, answer, strict=True)
+    )
+
+
+def _pick_columns(texts: Sequence[str], names: Sequence[str]) -> tuple[int | None, int | None]:
+    """Return the places of a record's puzzle and answer. Content outweighs the fields' names."""
+    grids = [place for place, text in enumerate(texts) if _resembles_grid(text)]
+    named = [place for place, name in enumerate(names) if is_input_name(name)]
+
+    def rank(place: int) -> tuple[bool, ...]:
+        text = texts[place]
+        has_blank = any(blank in text for blank in "0._")
+        is_named = place in named
+        may_be_puzzle = place in grids and (has_blank or is_named or not named)
+        return may_be_puzzle, is_named, has_blank, _is_long_grid(text), _is_grid(text)
+
+    puzzle = max([*named, *grids], key=rank, default=None)
+    if puzzle is None:
+        return None, None
+    others = [place for place in grids if place != puzzle]
+    solving = [place for place in others if _solves(texts[place], texts[puzzle])]
+    if names:
+        expected = [
+            place for place in others if place < len(names) and is_answer_name(names[place])
+        ]
+    else:
+        expected = [place for place in others if 2 * len(texts[place]) > len(texts[puzzle])]
+    both = [place for place in expected if place in solving]
+    return puzzle, next(iter(both + expected + solving), None)
+
+
+def refuse_larger(cells: int, where: str) -> None:
+    side = math.isqrt(cells)
+    if side in LARGER_SIDES and side * side == cells:
+        raise InputError(f"{where}: is a {side}×{side} Sudoku; the sizes 4×4, 6×6 and 9×9 are read")
+
+
+def _larger_grid(document: Document) -> tuple[int, int] | None:
+    """Return the first line and the cells of a Sudoku whose digits go beyond 9."""
+    rows = []
+    for number, line in document.head:
+        words = re.findall(r"[0-9A-Za-z._]+", line)
+        longest = max(words, key=len, default="")
+        if len(longest) > 100 or sum(map(len, words)) in LARGER_SIDES:
+            words = list(longest if len(longest) > 100 else "".join(words))
+        if words and max(map(len, words)) <= 2:
+            rows.append((number, words))
+    for side, (place, (number, words)) in itertools.product(LARGER_SIDES, enumerate(rows)):
+        block = [words for _, words in rows[place : place + side]]
+        if all(len(row) == side for row in block):
+            words = list(itertools.chain(*block))
+        if len(words) == side * side and 11 < len(set(words)) <= side + 1:
+            return number, len(words)
+    return None
+
+
+# Text
+
+_SPACING = re.compile(r"\n[-+=| ]*(?=\n)|[\s|!\u2500-\u257f]")
+_RULE = re.compile(r"[-=+*|!:.,;'\"\]\[)\s\u2500-\u257f]*")
+_SCIENTIFIC = re.compile(r"\d([.,]\d+)?E\+?(1[0-5]|[2-7]\d|80)", re.IGNORECASE)
+_SECTION = re.compile(r"\s*\[([A-Za-z ]+)\]\s*")
+_NOT_PUZZLES = {"state", "pencilmarks", "colours", "colors"}  # an .sdk file's further sections
+_COMMENT = re.compile(r'^\s*(#(?![,;\t])|//|"?sep=)|\s#[^"]*$')
+_WHOLE_GRID = r"(?<![0-9._])([0-9._]{81}|[0-9._]{36}|[0-9._]{16})(?![0-9._])"
+# A row whose name has a # in it, and so no comment: "#2 ...", "Daily #2,...".
+_NAMED_ROW = re.compile(
+    rf"#(\d{{1,9}}:?\s+|\s?(?![^,;\t]*[0-9._]{{16}})[^,;\t]{{0,15}}[,;\t].*?){_WHOLE_GRID}"
+)
+
+
+def _without_brackets(line: str) -> str:
+    """Turn a list of cells or of rows, as a language prints it, into its cells alone."""
+
+    def cells(found: re.Match[str]) -> str:
+        text = re.sub(r"""None|null|nan|'\s?'|"\s?"(?=\s*[,\]])""", ".", found[0])
+        if not re.fullmatch(r"""[][\s,'"0-9._]+""", text) or len(re.findall("[0-9._]", text)) < 4:
+            return found[0]
+        return re.sub(r"""[][\s,'"]""", "", text)
+
+    bare = re.sub(r"\[(?:[^][]|\](?=[\s,]*[][])|\[)*\]+", cells, line)
+    return line if bare == line else re.sub(r"^\s*\w+\s*=\s*(np\.array\()?|[,;)]+\s*$", "", bare)
+
+
+def _fields(line: str) -> tuple[list[str], str]:
+    """Return a line's fields, without spacing or a spreadsheet's marks for text, and delimiter."""
+    fields, delimiter = split_fields(_without_brackets(line) if "[" in line else line)
+    words = re.split(r"[\s|]+", "".join(fields).strip())
+    if sum(map(bool, fields)) == 1 and any(len(word) >= 16 for word in words):
+        fields, delimiter = words, " "
+    return [_SPACING.sub("", field).removeprefix("=").strip("\"'") for field in fields], delimiter
+
+
+def _cell_by_cell(fields: list[str], lengths: Iterable[int]) -> str | None:
+    """Return the cells of a spreadsheet's row that has one in each column, and blanks empty."""
+    if len(fields) - 1 in lengths and not fields[-1]:  # a delimiter ends the line
+        fields = fields[:-1]
+    if len(fields) in lengths and all(len(field) <= 1 for field in fields):
+        return "".join(field or "." for field in fields)
+    return None
+
+
+def _grid_row(fields: list[str]) -> str | None:
+    row = _cell_by_cell(fields, BOXES) or "".join(fields)
+    is_damaged_row = len(row) == 9 and len(_CELLS.sub("", row)) <= 3
+    return row if _CELLS.fullmatch(row) or is_damaged_row else None
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """Where a table's row had its puzzle and answer. Millions of rows may follow with the same."""
+
+    delimiter: str
+    count: int
+    cells: int
+    puzzle: int
+    answer: int | None
+
+    def entry(self, where: str, line: str) -> Entry | None:
+        fields = line.replace('"', "").split(self.delimiter)
+        if len(fields) != self.count or "#" in line or line.startswith("//"):
+            return None
+        puzzle = fields[self.puzzle]
+        if len(puzzle) != self.cells or not _CELLS.fullmatch(puzzle):
+            return None
+        if self.answer is None:
+            return Entry(where, puzzle) if len(line) < 2 * self.cells else None
+        answer = fields[self.answer]
+        return Entry(where, puzzle, answer) if len(answer) == self.cells else None
+
+
+class _TextReader:
+    """Reads a puzzle a line, tables, grids and .sdk files, which one file may mix."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._header: list[str] = []
+        self._columns: _Columns | None = None
+        self._sections: list[str] = []  # of an .sdk file
+        self._rows: list[str] = []  # of the grid that is being read
+        self._first_row = ""  # its place
+
+    def read(self, number: int, line: str) -> Entry | None:
+        """Return the puzzle that this line holds or completes."""
+        where = f"{self._name}, line {number}"
+        entry = self._columns and self._columns.entry(where, line)
+        if entry:
+            return entry
+        self._columns = None
+        content = self._content(line)
+        if content is None:
+            return None
+        try:
+            fields, delimiter = _fields(content)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from error
+        is_empty_row = self._rows and len(fields) == len(self._rows[0]) and not any(fields)
+        is_rule = _RULE.fullmatch(content) and (
+            re.search("[-=─═]{2}", content) or "." not in content
+        )
+        if is_rule and not is_empty_row:
+            return None
+        if self._is_header(fields):
+            self._header = fields
+            return None
+        entry = self._whole_puzzle(where, fields, delimiter)
+        row = None if entry else _grid_row(fields)
+        if row is None:
+            self.check_no_grid_is_open()
+            return entry  # or else it is a title
+        return self._add_row(where, row)
+
+    def _content(self, line: str) -> str | None:
+        """Return the line without its comment, or None if that leaves nothing to read."""
+        if section := _SECTION.fullmatch(line):
+            self._sections.append(section[1].replace(" ", "").lower())
+            return None
+        if "puzzle" in self._sections[:9] and self._sections[-1] in _NOT_PUZZLES:
+            return None
+        comment = _COMMENT.search(line)
+        if comment is None or _NAMED_ROW.search(line, comment.start()):
+            return line
+        return line[: comment.start()] or None
+
+    @staticmethod
+    def _is_header(fields: list[str]) -> bool:
+        """A lone word may as well be a title, and its column needs no header anyway."""
+        words = sum(bool(re.search("[a-zA-Z]", field)) for field in fields)
+        return (
+            words > 1 and any(map(is_input_name, fields)) and not any(map(_resembles_grid, fields))
+        )
+
+    def _whole_puzzle(self, where: str, fields: list[str], delimiter: str) -> Entry | None:
+        if cells := _cell_by_cell(fields, LENGTHS):
+            return Entry(where, cells)
+        names = self._header if len(fields) > 1 else []
+        texts = fields + [""] * (len(names) - len(fields))
+        puzzle, answer = _pick_columns(texts, names)
+        lost = next(filter(_SCIENTIFIC.fullmatch, fields), None)
+        if lost and answer is None:
+            raise InputError(
+                f"{where}: a spreadsheet turned the digits into the number {lost}, and they are "
+                "lost; import the column as text, and export it again"
+            )
+        if puzzle is None:
+            return None
+        if answer is None and not names and puzzle == 0 and re.match(r"\d+$", "".join(fields[1:2])):
+            return Entry(where, texts[0], solutions=int(fields[1]))
+        self._columns = _Columns(delimiter, len(fields), len(texts[puzzle]), puzzle, answer)
+        if self._columns.cells not in LENGTHS or len(texts) > len(fields):
+            self._columns = None
+        return Entry(where, texts[puzzle], None if answer is None else texts[answer])
+
+    def _add_row(self, where: str, row: str) -> Entry | None:
+        if not self._rows:
+            self._first_row = where
+            if len(row) not in BOXES:
+                raise InputError(
+                    f"{where}: wrong length: {len(row)} cells, not 81 (or 9, in a row of a grid)"
+                )
+        elif len(row) != len(self._rows[0]):
+            raise InputError(f"{where}: wrong length: {len(row)} cells, not {len(self._rows[0])}")
+        self._rows.append(row)
+        if len(self._rows) < len(row):
+            return None
+        rows, self._rows = self._rows, []
+        return Entry(self._first_row, "".join(rows))
+
+    def check_no_grid_is_open(self) -> None:
+        if self._rows:
+            raise InputError(
+                f"{self._first_row}: this grid has {len(self._rows)} rows, not {len(self._rows[0])}"
+            )
+
+
+def is_text(document: Document) -> bool:
+    """Tell whether the first lines hold a whole puzzle, or some rows of one."""
+    if document.kind != "text":
+        return False
+    rows = 0
+    for _, line in document.head:
+        with contextlib.suppress(InputError):
+            fields, _ = _fields(line[:1000])
+            for field in (_cell_by_cell(fields, LENGTHS) or "", *fields):
+                is_puzzle = _resembles_grid(field) and (_is_grid(field) or len(field) >= 60)
+                if is_puzzle or _SCIENTIFIC.fullmatch(field):
+                    return True
+            row = _grid_row(fields) or ""
+            rows += len(row) in BOXES and bool(re.search("[1-9]", row))
+    return rows >= 3 or _larger_grid(document) is not None
+
+
+def from_text(document: Document) -> Iterator[Entry]:
+    if larger := _larger_grid(document):
+        refuse_larger(larger[1], f"{document.name}, line {larger[0]}")
+    reader = _TextReader(document.name)
+    yield from filter(None, itertools.starmap(reader.read, document.table_lines()))
+    reader.check_no_grid_is_open()
+
+
+# JSON, Parquet and XML
+
+
+def _grid_text(value: Any) -> str | None:
+    """Return a grid's text, from a string, a number, its cells, or its rows. Or else None."""
+    if isinstance(value, str | int):
+        text = re.sub(r"[\s|,\[\]]", "", str(value))
+        is_larger = math.sqrt(len(text)) in LARGER_SIDES and re.fullmatch("[0-9A-P.]+", text, re.I)
+        return text if _resembles_grid(text) or is_larger else None
+    if not isinstance(value, list) or not value:
+        return None
+    is_rows = all(isinstance(row, list) and len(row) < 30 for row in value)
+    if is_rows and ((len(value) in BOXES and len(value[0]) < 16) or _are_larger_rows(value)):
+        value = list(itertools.chain(*value))
+    if any(isinstance(cell, list | dict) or len(str(cell)) >= 16 for cell in value):
+        return None
+    cells = ["." if cell in (None, "", " ") else str(cell).removesuffix(".0") for cell in value]
+    text = "".join(cells)
+    if math.sqrt(len(cells)) in LARGER_SIDES and max(map(len, cells)) <= 2:
+        return "".join(cell[0] for cell in cells)  # only its length matters now
+    if not _resembles_grid(text):
+        return None
+    return text if len(set(map(len, cells))) == 1 else ",".join(cells)
+
+
+def _are_larger_rows(rows: list[list[Any]]) -> bool:
+    """Tell 16 rows of a 16×16 Sudoku from 16 puzzles of 4×4, by their digits."""
+    is_square = len(rows) in LARGER_SIDES and len(rows[0]) == len(rows)
+    return is_square and len({str(cell) for row in rows for cell in row}) > 6
+
+
+def _grids(value: Any, where: str) -> Iterator[tuple[str, str]]:
+    """Yield the place and the text of all in a field that must hold one grid or many."""
+    text = _grid_text(value)
+    if text is not None or not isinstance(value, list | dict):
+        yield where, text or str("" if value is None else value)
+        return
+    for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _grids(part, f"{where}[{key!r}]")
+
+
+def _entries_in(value: Any, where: str) -> Iterator[Entry]:
+    """Yield every grid within a value. A field that is named as a puzzle must be one."""
+    text = _grid_text(value)
+    if text is not None:
+        yield Entry(where, text)
+    elif isinstance(value, dict):
+        yield from _entries_of_record(value, where)
+    elif isinstance(value, list):
+        found = [list(_entries_in(part, f"{where}[{n}]")) for n, part in enumerate(value)]
+        if len(value) > 3 and 2 * sum(map(bool, found)) > len(value) and not all(found):
+            raise InputError(f"{where}[{found.index([])}]: is no puzzle, as those beside it are")
+        yield from itertools.chain(*found)
+
+
+def _holds_records(value: Any) -> bool:
+    """Tell records from one grid or many, which pandas keeps in a dict by row number."""
+    parts = value if isinstance(value, list) else [value]
+    return any(isinstance(part, dict) and not "".join(part).isdigit() for part in parts)
+
+
+def _entries_of_record(record: dict[str, Any], where: str) -> Iterator[Entry]:
+    fields = {
+        name: list(_grids(value, f"{where}[{name!r}]"))
+        for name, value in record.items()
+        if not _holds_records(value)
+    }
+    names = list(fields)
+    texts = [grids[0][1] if grids else "" for grids in fields.values()]
+    puzzle, answer = _pick_columns(texts, names)
+    if puzzle is not None and not is_input_name(names[puzzle]):
+        puzzle = None
+    elsewhere = [
+        entry
+        for name, value in record.items()
+        if puzzle is None or name not in fields
+        for entry in _entries_in(value, f"{where}[{name!r}]")
+        if name not in fields or len(entry.puzzle) >= 60 or _is_grid(entry.puzzle)  # or it is an id
+    ]
+    if puzzle is not None and (_resembles_grid(texts[puzzle]) or not elsewhere):
+        puzzles = fields[names[puzzle]]
+        answers = [""] * len(puzzles)
+        if answer is not None:
+            answers = [text for _, text in fields[names[answer]]]
+        if len(answers) != len(puzzles):
+            raise InputError(f"{where}: has {len(puzzles)} puzzles, and {len(answers)} answers")
+        for (place, text), solution in zip(puzzles, answers, strict=True):
+            yield Entry(place, text, solution or None)
+    yield from elsewhere
+
+
+def first_in_records(document: Document) -> str | None:
+    """Return the first text in JSON or Parquet that is a Sudoku, or a damaged one."""
+    for place, text in _grids(document.first_record, ""):
+        is_named_cell = re.search(r"(sudoku|puzzle)s?'\](\[\d+\])+$", place) and text.isdigit()
+        if is_named_cell or _grid_text(text):
+            return text
+    return None
+
+
+def is_sound_puzzle(text: str) -> bool:
+    """Tell whether this is a 9×9 puzzle by the rules, as hardly any other grid of digits is."""
+    is_well_formed = len(text) == 81 and _is_grid(text) and len(set(text)) > 8
+    return is_well_formed and bool(are_consistent(_digits([text]))[0])
+
+
+def from_records(document: Document) -> Iterator[Entry]:
+    for where, value in document.records():
+        entries = list(_entries_in(value, where))
+        if not entries:
+            raise InputError(f"{where}: holds no Sudoku puzzle")
+        yield from entries
+
+
+_GAME = re.compile(r"<!--.*?-->|<game\b([^>]*)>", re.DOTALL)
+_GAME_DATA = re.compile(r"""\bdata\s*=\s*(["'])(.*?)\1""", re.DOTALL)
+
+
+def is_opensudoku(document: Document) -> bool:
+    return document.kind == "xml" and any("<game" in line for _, line in document.head)
+
+
+def from_opensudoku(document: Document) -> Iterator[Entry]:
+    """No XML parser is needed for one attribute, and none gets to expand entities."""
+    for number, game in enumerate(filter(None, _GAME.findall(document.text())), 1):
+        data = _GAME_DATA.search(game)
+        yield Entry(
+            f"{document.name}, game {number}", html.unescape(data[2]).strip() if data else ""
+        )
+
+
+# From entries to a data set
+
+
+def _with_answers(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Take a full grid that solves the puzzle just before it for that one's answer."""
+    waiting = None
+    for entry in entries:
+        if waiting and entry.answer is None and _solves(entry.puzzle, waiting.puzzle):
+            entry = waiting._replace(answer=entry.puzzle)
+        elif waiting:
+            yield waiting
+        waiting = entry if entry.answer is None else None
+        if waiting is None:
+            yield entry
+    if waiting:
+        yield waiting
+
+
+def _digits(texts: list[str]) -> np.ndarray:
+    """Return (N, cells) digits, with 255 for a character that is no cell."""
+    joined = "".join(texts).encode("ascii", "replace").translate(_DIGITS)
+    return np.frombuffer(joined, np.uint8).reshape(len(texts), -1)
+
+
+def _check_text(text: str, role: str, where: str) -> None:
+    refuse_larger(len(text), where)
+    strays = _CELLS.sub("", text)
+    side = math.isqrt(len(text))
+    if not text:
+        cause = f"the {role} is empty"
+    elif strays and not strays.strip(",") and re.search(r"\d\d", text):
+        cause = f"the {role} holds {max(text.split(','), key=len)!r} in one cell"
+    elif strays:
+        cause = f"the {role} holds {strays[0]!r}; use digits, and ., 0 or _ for a blank"
+    elif len(text) not in LENGTHS:
+        cause = f"wrong length: the {role} has {len(text)} cells, not 81 (or 16 or 36)"
+        if text.isdigit() and len(text) < 81:
+            cause += "; did a spreadsheet drop leading zeros?"
+    elif not _is_grid(text):
+        cause = f"a {side}×{side} {role} cannot hold digit {max(text.replace('_', ''))}"
+    else:
+        return
+    raise InputError(f"{where}: {cause}")
+
+
+def _check_rules(puzzle: np.ndarray, answer: np.ndarray | None, where: str) -> None:
+    side = math.isqrt(len(puzzle))
+    if not 0 <= puzzle.min() <= puzzle.max() <= side:
+        raise InputError(f"{where}: holds values that are neither a blank nor a digit to {side}")
+    members = np.sort(puzzle[units(side)])
+    twice = (members[:, 1:] == members[:, :-1]) & (members[:, 1:] > 0)
+    if twice.any():
+        unit, place = np.argwhere(twice)[0]
+        raise InputError(
+            f"{where}: conflicting givens: digit {members[unit, place]} is twice in "
+            f"{('row', 'column', 'box')[unit // side]} {unit % side + 1}"
+        )
+    if answer is not None and not (
+        len(answer) == len(puzzle) and are_solutions(puzzle[None], answer[None])[0]
+    ):
+        raise InputError(f"{where}: the answer is not a solution of the puzzle")
+
+
+def _check_entry(entry: Entry, cells: int, *, needs_answer: bool) -> None:
+    """Raise the error that says what is wrong with an entry, if anything is."""
+    _check_text(entry.puzzle, "puzzle", entry.where)
+    answer = None
+    if entry.answer is not None:
+        _check_text(entry.answer, "answer", entry.where)
+        answer = _digits([entry.answer])[0]
+    _check_rules(_digits([entry.puzzle])[0], answer, entry.where)
+    if needs_answer and answer is None:
+        raise InputError(f"{entry.where}: the puzzle has no answer to train on or to score by")
+    if len(entry.puzzle) != cells:
+        raise InputError(
+            f"{entry.where}: has {len(entry.puzzle)} cells, and earlier puzzles {cells}"
+        )
+
+
+def _checked(entries: list[Entry], cells: int, *, needs_answers: bool) -> tuple[np.ndarray, ...]:
+    """Return the digits of the puzzles, and of the answers that there are."""
+    answered = [entry for entry in entries if entry.answer is not None]
+    texts = [entry.puzzle for entry in entries] + [entry.answer or "" for entry in answered]
+    is_complete = len(answered) == len(entries) or not needs_answers
+    if is_complete and cells in LENGTHS and set(map(len, texts)) == {cells}:
+        puzzles, answers = np.split(_digits(texts), [len(entries)])
+        asked = puzzles[[entry.answer is not None for entry in entries]]
+        if are_consistent(puzzles).all() and are_solutions(asked, answers).all():
+            return puzzles, answers
+    for entry in entries:
+        _check_entry(entry, cells, needs_answer=needs_answers)
+    raise AssertionError("one of the entries is wrong")
+
+
+def read(
+    entries_of: Callable[[Document], Iterator[Entry]], documents: list[Document], request: Request
+) -> DataSet:
+    """Read the puzzles of some files as tokens.
+
+    A training file, such as Sudoku-Extreme's, is a pool: a limit takes a seeded sample of it.
+    """
+    name = documents[0].name
+    left_out: set[str] = set()
+
+    def usable() -> Iterator[Entry]:
+        for entry in _with_answers(itertools.chain.from_iterable(map(entries_of, documents))):
+            if entry.solutions in (None, 1) or entry.answer or not request.needs_labels:
+                yield entry
+            else:
+                left_out.add(entry.where)
+
+    entries: Iterator[Entry] = itertools.islice(usable(), request.limit)
+    total = 0
+    if request.limit and (request.samples or (request.split == "train" and request.needs_labels)):
+        total = sum(1 for _ in usable())
+        chosen = set(np.random.default_rng(0).permutation(total)[: request.limit].tolist())
+        entries = (entry for number, entry in enumerate(usable()) if number in chosen)
+    pieces: list[tuple[np.ndarray, ...]] = []
+    while some := list(itertools.islice(entries, 4096)):
+        cells = pieces[0][0].shape[1] if pieces else len(some[0].puzzle)
+        pieces.append(_checked(some, cells, needs_answers=request.needs_labels))
+    if not pieces:
+        raise InputError(f"{name}: holds no Sudoku puzzle{' with one solution' * bool(left_out)}")
+    inputs, labels = (np.concatenate(each) + Sudoku.blank for each in zip(*pieces, strict=True))
+    side = math.isqrt(inputs.shape[1])
+    labels = labels if request.needs_labels else unlabelled(len(inputs))
+    part = Part(inputs, labels, side, ignored=0, form=SudokuForm())
+    data = DataSet(name, Sudoku.name, side + 2, [part])
+    if len(data) < total:
+        data = data.as_sample_of(total)
+    if not left_out:
+        return data
+    sentence = (
+        f"{min(left_out, key=lambda where: (len(where), where))}: is left out, with every other "
+        f"puzzle that has no solution or several by the file's own count: {len(left_out):,} in all."
+    )
+    warnings.warn(sentence, stacklevel=2)
+    return data.assuming(sentence)
+
+
+# Arrays, and the way back from a model's tokens
+
+
+@dataclass(frozen=True)
+class SudokuForm(Form):
+    """Puzzles that were given as text. An answer keeps the givens, and is in digits."""
+
+    blank: int = Sudoku.blank  # the model's token
+
+    def answer(self, x: np.ndarray, prediction: np.ndarray) -> np.ndarray:
+        return (np.where(x > self.blank, x, prediction) - self.blank).clip(min=0)
+
+    def text(self, x: np.ndarray, prediction: np.ndarray | None = None) -> str:
+        digits = self.answer(x, x if prediction is None else prediction)
+        return "".join(map(str, digits.tolist())).replace("0", ".")
+
+    def drawing(self, x: np.ndarray, prediction: np.ndarray) -> str:
+        """Lay the answer out as a grid, with lines between its boxes."""
+        side = math.isqrt(len(x))
+        tall, wide = BOXES[side]
+        boxes = np.array(list(self.text(x, prediction))).reshape(side, -1, wide)
+        lines = [" | ".join(" ".join(box) for box in row) for row in boxes]
+        rule = re.sub(r"[^|]", "-", lines[0]).replace("|", "+")
+        return f"\n{rule}\n".join("\n".join(lines[at : at + tall]) for at in range(0, side, tall))
+
+
+@dataclass(frozen=True)
+class _ArrayForm(Form):
+    """Puzzles in an array, where digit d is the value `zero` + d."""
+
+    shape: tuple[int, ...]  # of one example: a square, or a square's cells
+    side: int  # of the puzzle, which may fill only the square's upper left corner
+    zero: int
+    blank: int = Sudoku.blank  # the model's token
+
+    def cells(self, rows: np.ndarray) -> np.ndarray:
+        frame = math.isqrt(math.prod(self.shape))
+        corner = rows.reshape(-1, frame, frame)[:, : self.side, : self.side]
+        return corner.reshape(len(corner), self.side**2).astype(np.int64)
+
+    def answer(self, x: np.ndarray, prediction: np.ndarray) -> np.ndarray:
+        digits = SudokuForm(self.blank).answer(x, prediction).reshape(self.side, -1)
+        margin = math.isqrt(math.prod(self.shape)) - self.side
+        return np.pad(digits + self.zero, (0, margin)).reshape(self.shape)
+
+
+def _array_form(part: Part) -> _ArrayForm | None:
+    """Find the encoding in which most of a sample are puzzles: ours, digits, or nano-trm's."""
+    shape = tuple(part.inputs.shape[1:])
+    frame = math.isqrt(math.prod(shape))
+    if frame not in BOXES or [size for size in shape if size > 1] not in ([frame] * 2, [frame**2]):
+        return None
+    sample = part.inputs[part.sample()]
+    if not isinstance(sample, np.ndarray) or sample.dtype.kind not in "iuf" or (sample % 1).any():
+        return None
+    sides = np.sqrt((sample != 0).reshape(len(sample), -1).sum(1))
+    is_padded = sides[0] in BOXES and (sides == sides[0]).all() and sample[sample != 0].min() == 2
+    encodings = [(frame, 1), (frame, 0), (frame, 2)]
+    for side, zero in [(int(sides[0]), 2)] * bool(is_padded) + encodings:
+        form = _ArrayForm(shape, side, zero)
+        if are_consistent(form.cells(sample) - zero).mean() > 0.5:
+            return form
+    return None
+
+
+def _label_digits(part: Part, form: _ArrayForm, zero: int, rows: Any) -> np.ndarray:
+    """Return the answers as digits. A cell that is not scored counts as the puzzle's."""
+    assert part.labels is not None
+    labels = form.cells(part.labels[rows])
+    is_scored = (labels >= 0) & (labels != part.ignored)
+    return np.where(is_scored, labels - zero, form.cells(part.inputs[rows]) - form.zero)
+
+
+def _label_zero(part: Part, form: _ArrayForm) -> int | None:
+    """Find the value that digit 0 would have among the labels. They may count from 0, too."""
+    if part.labels is None or math.prod(part.labels.shape[1:]) != math.prod(form.shape):
+        return None
+    rows = part.sample()
+    puzzles = form.cells(part.inputs[rows]) - form.zero
+    for zero in (1, 0, 2, -1):
+        if are_solutions(puzzles, _label_digits(part, form, zero, rows)).mean() > 0.5:
+            return zero
+    return None
+
+
+def in_tokens(data: DataSet, task: Sudoku, *, has_labels: bool) -> DataSet | None:
+    """Return arrays of Sudoku in the tokens of `task`, or None if they hold something else.
+
+    Their meaning decides how they are read, since digits are within the range of the tokens too.
+    """
+    part = data.parts[0]
+    if not has_labels and math.prod(part.inputs.shape) in LENGTHS and len(part) > 1:
+        part = Part(part.inputs[:][None], unlabelled(1))  # one puzzle, with no axis for examples
+    form = _array_form(part) if len(data.parts) == 1 and part.labels is not None else None
+    label_zero = _label_zero(part, form) if form and has_labels else task.blank
+    if form is None or label_zero is None:
+        return None
+    facts: dict[str, Any] = {"task": task.name, "classes": form.side + task.blank + 1}
+    if (form.zero, label_zero, form.shape) == (task.blank, task.blank, (form.side**2,)):
+        return data if has_labels else dataclasses.replace(data, parts=[part], **facts)
+    for first, rows in chunks(part.inputs):
+        puzzles = form.cells(rows) - form.zero
+        answers = None
+        is_sound = are_consistent(puzzles)
+        if has_labels:
+            answers = _label_digits(part, form, label_zero, slice(first, first + len(rows)))
+            is_sound &= are_solutions(puzzles, answers)
+        for row in np.flatnonzero(~is_sound):
+            where = f"{data.name}, example {first + row}"
+            _check_rules(puzzles[row], None if answers is None else answers[row], where)
+
+    def convert_labels(rows: np.ndarray) -> np.ndarray:
+        labels = form.cells(rows)
+        is_scored = (labels >= 0) & (labels != part.ignored)
+        return np.where(is_scored, labels - label_zero + task.blank, labels)
+
+    assert part.labels is not None
+    is_text = isinstance(part.form, SudokuForm)
+    part = dataclasses.replace(
+        part,
+        inputs=Converted(part.inputs, lambda rows: form.cells(rows) - form.zero + task.blank),
+        labels=Converted(part.labels, convert_labels) if has_labels else part.labels,
+        form=SudokuForm(task.blank) if is_text else dataclasses.replace(form, blank=task.blank),
+    )
+    written = ("digits, with 0 for a blank", "tokens", "nano-trm's tokens")[form.zero]
+    sentence = f"{data.name}: is read as {form.side}×{form.side} Sudoku in {written}."
+    if isinstance(task, NanoTrmSudoku):
+        sentence = f"{data.name}: digit d is given to the model as token d + 2, as in nano-trm."
+    return dataclasses.replace(data, parts=[part], **facts).assuming(sentence)
