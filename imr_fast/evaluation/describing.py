@@ -117,7 +117,7 @@ def describe(
 
 def _regime(row: Row, exponent: float) -> str:
     """A period that was seen outweighs the exponent, which a transient may have raised."""
-    fixed_point, cycle, chaos = REGIMES
+    fixed_point, cycle, chaos = REGIMES[:3]
     if row.period is not None:
         return fixed_point if row.period == 1 else cycle
     return chaos if exponent > CHAOS_ABOVE else fixed_point if row.fixed else cycle
