@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_leaves
 
 import imr_fast
 from imr_fast import cli, distributed
-from imr_fast.core import devices
 from imr_fast.kernels import backends, cards
 from imr_fast.kernels.check import cache
 from imr_fast.training.trainer import Trainer

@@ -2,12 +2,13 @@
 
 A step is often a function that closes over layers and tensors, which nn.Module would not see.
 `walk` finds them: through closures, the globals that the code names, default arguments, partials,
-bound methods, attributes and containers. `adopt` registers them, and `deep_copy` copies the
+bound methods, attributes and containers. `adopt` registers them, and `CodeCopier` copies the
 functions together with them.
 """
 
 import argparse
 import collections
+import copy
 import dataclasses
 import dis
 import functools
@@ -16,11 +17,16 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from imr_fast.core import torch_compat
+from imr_fast.errors import InputError
 
-M = TypeVar("M", bound=nn.Module)
+T = TypeVar("T")
+
+PARTS = ("encode", "start", "step", "head", "halt", "mask")  # of an ImR
 
 # Our records on a model, which are no part of what it computes.
 OWNED = "imr_owned"
@@ -40,6 +46,7 @@ class Found(NamedTuple):
     thing: Any
     holder: Any  # the function, object or class that names it; None for a root
     is_global: bool  # whether the path leads through a global variable or a class
+    level: int  # the references from the root to it, not counting containers
 
 
 class _Link(NamedTuple):
@@ -63,7 +70,7 @@ def walk(
     not entered, and without `enter_modules` none is.
     """
     entered = {id(thing): thing for thing in skip}  # it keeps them alive, so no id is used twice
-    waiting = collections.deque(Found(name, root, None, False) for name, root in roots.items())
+    waiting = collections.deque(Found(name, root, None, False, 0) for name, root in roots.items())
     while waiting:
         found = waiting.popleft()
         yield found
@@ -75,9 +82,10 @@ def walk(
         for link in links:
             path = "_".join(filter(None, (found.name, link.name)))
             is_global = found.is_global or link.is_global
-            waiting.append(Found(path, link.thing, thing, is_global))
+            level = found.level + 1
+            waiting.append(Found(path, link.thing, thing, is_global, level))
             for place, item in enumerate(_items(link.thing)):
-                waiting.append(Found(f"{path}_{place}", item, link.thing, is_global))
+                waiting.append(Found(f"{path}_{place}", item, link.thing, is_global, level))
 
 
 def _items(container: Any, enclosing: tuple[int, ...] = ()) -> Iterator[Any]:
@@ -105,7 +113,7 @@ def _links(thing: Any, *, is_root: bool = False) -> list[_Link]:
     if isinstance(thing, types.FunctionType):
         return _function_links(thing)
     if isinstance(thing, types.MethodType):
-        return [_Link("self", thing.__self__), _Link("", thing.__func__, is_global=True)]
+        return [_Link("self", thing.__self__), _Link("", thing.__func__)]
     if isinstance(thing, types.BuiltinMethodType):
         return [_Link("self", thing.__self__)] if isinstance(thing.__self__, Tensor) else []
     if isinstance(thing, functools.partial):
@@ -228,40 +236,290 @@ def _find(kind: type, roots: tuple[Any, ...], *, enter_modules: bool) -> list[An
 
 @dataclasses.dataclass
 class Owned:
-    """What `adopt` has found for one module."""
+    """What `adopt` has found for one module. Each collection goes by the name that a thing got."""
 
-    adopted: dict[str, Any] = dataclasses.field(default_factory=dict)  # by the name that it got
+    adopted: dict[str, Any] = dataclasses.field(default_factory=dict)
+    named_directly: set[str] = dataclasses.field(default_factory=set)  # by one of its functions
+    through_globals: set[str] = dataclasses.field(default_factory=set)
     unsaveable: dict[str, str] = dataclasses.field(default_factory=dict)  # what each one is
-    is_sealed: bool = False  # once it has run, a new plain tensor is a cache of its own making
+    is_sealed: bool = False  # once the module has run, a new plain tensor is a cache of its own
 
 
-def owned_by(module: nn.Module) -> Owned:
-    """Return the module's record, which is empty before `adopt`."""
-    return vars(module).setdefault(OWNED, Owned())
+def owned_by(model: object) -> Owned:
+    """Return the model's record, which is empty before `adopt`."""
+    return getattr(model, OWNED, None) or Owned()
 
 
 def members_of(model: object) -> dict[str, Any]:
-    """Return a model's attributes, weights and children, without those that it has adopted."""
-    adopted = vars(model).get(OWNED, Owned()).adopted if isinstance(model, nn.Module) else {}
-    members = {k: v for k, v in _attributes(model).items() if k not in adopted and k != PROVENANCE}
-    order = {"encode": 0, "start": 1, "step": 2, "head": 3, "halt": 4}  # the first gives the name
-    return dict(sorted(members.items(), key=lambda member: order.get(member[0], len(order))))
+    """Return a model's attributes, weights and children, without those that it has adopted.
+
+    They come in the order in which they name what they share.
+    """
+    left_out = {*owned_by(model).adopted, *_RECORDS}
+    members = {name: thing for name, thing in _attributes(model).items() if name not in left_out}
+    return {name: members[name] for name in PARTS if name in members} | members
+
+
+def adopt(module: nn.Module) -> None:
+    """Register all modules, parameters and plain tensors that the module's members can reach.
+
+    Each is named after the path to it, such as `step_layer` for the variable `layer` of the
+    function `step`. Plain tensors become buffers. A later call follows what has changed since.
+    """
+    before = owned_by(module)
+    members = members_of(module)
+    roots = members | {"": type(module)}
+    # A part may be a method of the module that contains this one, which it cannot own in turn.
+    reached = [found for found in walk(roots, skip=[module]) if _is_other_module(found, module)]
+    containers = [found for found in reached if id(module) in _registered(found.thing)]
+    known = {id(module)} | {key for member in members.values() for key in _registered(member)}
+    known |= {id(tensor) for name, tensor in _own_tensors(module).items() if name in members}
+
+    now = Owned(is_sealed=before.is_sealed)
+    for found in walk(roots, skip=[module, *(found.thing for found in containers)]):
+        thing = found.thing
+        if id(thing) in known or not isinstance(thing, nn.Module | Tensor | np.ndarray):
+            continue
+        name = found.name
+        while name in members or name in now.adopted or hasattr(type(module), name):
+            name += "_"
+        is_plain = not isinstance(thing, nn.Module | nn.Parameter)
+        is_new = name not in before.adopted and found.name not in before.unsaveable
+        if (is_plain and is_new and before.is_sealed) or id(module) in _registered(thing):
+            continue
+        known |= {id(thing), *_registered(thing)}
+        problem = _why_unsaveable(thing)
+        if problem:
+            now.unsaveable[found.name] = problem
+            continue
+        now.adopted[name] = thing
+        if found.is_global:
+            now.through_globals.add(name)
+        if found.level == 1 and not is_plain and _is_function(members.get(name.split("_")[0])):
+            now.named_directly.add(name)
+    for found in containers:
+        inside = _registered(found.thing).values()
+        if any(isinstance(thing, Tensor) and id(thing) not in known for thing in inside):
+            now.unsaveable[found.name] = "the module that contains it; use that module's layers"
+    _register(module, before.adopted, now.adopted)
+    vars(module)[OWNED] = now
+
+
+def _is_other_module(found: Found, module: nn.Module) -> bool:
+    return isinstance(found.thing, nn.Module) and found.thing is not module
+
+
+def _is_function(thing: Any) -> bool:
+    return isinstance(thing, types.FunctionType | types.MethodType | functools.partial)
+
+
+def _why_unsaveable(thing: Any) -> str | None:
+    if isinstance(thing, np.ndarray):
+        return "a NumPy array; make it a tensor"
+    if isinstance(thing, Tensor) and not thing.is_leaf:
+        return "a tensor that was computed from weights; compute it within the part, or detach it"
+    return None
+
+
+def _own_tensors(module: nn.Module) -> dict[str, Any]:
+    return torch_compat.parameter_table(module) | torch_compat.buffer_table(module)
+
+
+def _registered(root: Any) -> dict[int, Any]:
+    """Return a module and all that is registered within it, by id. Cycles do no harm."""
+    found: dict[int, Any] = {}
+    waiting = [root] if isinstance(root, nn.Module) else []
+    while waiting:
+        module = waiting.pop()
+        if module is not None and id(module) not in found:
+            found[id(module)] = module
+            found |= {id(t): t for t in _own_tensors(module).values() if t is not None}
+            waiting += torch_compat.child_table(module).values()
+    return found
+
+
+def _table_for(module: nn.Module, thing: Any) -> dict[str, Any]:
+    if isinstance(thing, nn.Module):
+        return torch_compat.child_table(module)
+    if isinstance(thing, nn.Parameter):
+        return torch_compat.parameter_table(module)
+    return torch_compat.buffer_table(module)
+
+
+def _register(module: nn.Module, before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Change only what differs, since a caller may be iterating over the module."""
+    for name, thing in before.items():
+        if now.get(name) is not thing:
+            _table_for(module, thing).pop(name, None)
+    for name, thing in now.items():
+        if before.get(name) is not thing:
+            _table_for(module, thing)[name] = thing
+
+
+def needs_adopting(module: nn.Module) -> bool:
+    """Tell whether the module has not run yet, or has become a child of one that it adopted."""
+    owned = owned_by(module)
+    if not owned.is_sealed:
+        return True
+    return any(id(module) in _registered(thing) for thing in owned.adopted.values())
+
+
+def rejoin(module: nn.Module) -> None:
+    """Give the code's tensors the values of any that have replaced them in the module.
+
+    `to` and `load_state_dict(assign=True)` register new tensors, which no closure would see.
+    """
+    for name, used in owned_by(module).adopted.items():
+        table = _table_for(module, used)
+        if isinstance(used, Tensor) and table[name] is not used:
+            if table[name].is_meta == used.is_meta:
+                used.data = table[name].data
+            else:
+                torch.utils.swap_tensors(used, table[name])
+            table[name] = used
+
+
+def check_joined(module: nn.Module) -> None:
+    """Refuse a module in which something adopted has been replaced: its code would not see that."""
+    for name, used in owned_by(module).adopted.items():
+        registered = _table_for(module, used).get(name)
+        if registered is used:
+            continue
+        is_buffer = type(used) is Tensor and type(registered) is Tensor
+        if not (is_buffer and (torch_compat.is_transformed() or registered.is_set_to(used))):
+            raise InputError(
+                f"{name} was replaced in the module, but the function that closes over it still "
+                "uses the old one; change it in place, or make that part an nn.Module"
+            )
 
 
 def caches_of(model: object) -> list[Tensor]:
-    """Return the tensors that a module has made for itself while it ran."""
-    if not (isinstance(model, nn.Module) and vars(model).get(OWNED, Owned()).is_sealed):
+    """Return the plain tensors that a module has made for itself while it ran."""
+    owned = owned_by(model)
+    if not owned.is_sealed:
         return []
-    kept = {id(tensor) for module in find_modules(model) for tensor in _own_tensors(module)}
-    unsaveable = owned_by(model).unsaveable
+    registered = _registered(model)
     return [
         found.thing
-        for found in walk(members_of(model), skip=[model])
+        for found in walk(members_of(model) | {"": type(model)}, skip=[model])
         if isinstance(found.thing, Tensor)
-        and not (id(found.thing) in kept or found.name in unsaveable)
         and not isinstance(found.thing, nn.Parameter)
+        and id(found.thing) not in registered
+        and found.name not in owned.unsaveable
     ]
 
 
-def _own_tensors(module: nn.Module) -> list[Tensor]:
-    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+# Copying
+
+
+class CodeCopier:
+    """Makes copy.deepcopy copy the functions and classes through which `root` reaches weights.
+
+    deepcopy shares code, so a copy's closure would still use the original's layers. This puts
+    copies of such code into deepcopy's `memo`. Call `fill`, then deepcopy, and then `check`.
+    """
+
+    def __init__(self, root: Any, memo: dict[int, Any]) -> None:
+        self._memo = memo
+        shared = [thing for key, thing in memo.items() if key == id(thing)]
+        reached = list(walk({"": root}, skip=shared))
+        self._weights = {id(f.thing): f.thing for f in reached if isinstance(f.thing, Tensor)}
+        for found in reached:
+            if isinstance(found.thing, Tensor) and not found.thing.is_leaf:
+                raise InputError(f"cannot copy {found.name}, {_why_unsaveable(found.thing)}")
+        self._leading = _leading_to_weights(reached)
+        self._cells: dict[int, tuple[types.CellType, types.CellType]] = {}  # old and new
+        self._code = [thing for key, thing in self._leading.items() if key not in memo]
+        for thing in self._code:
+            if isinstance(thing, types.FunctionType):
+                memo[id(thing)] = self._empty_copy(thing)
+            elif isinstance(thing, type):
+                names = {"__module__": thing.__module__, "__qualname__": thing.__qualname__}
+                memo[id(thing)] = type(thing)(thing.__name__, (thing,), names)
+
+    def _empty_copy(self, function: types.FunctionType) -> types.FunctionType:
+        cells = []
+        leading = {name for name, thing in _cells(function).items() if id(thing) in self._leading}
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            if name in leading:
+                cell = self._cells.setdefault(id(cell), (cell, types.CellType()))[1]
+            cells.append(cell)
+        scope = function.__globals__
+        if self._leading_globals(function):
+            scope = dict(scope)
+        twin = types.FunctionType(function.__code__, scope, function.__name__, None, tuple(cells))
+        twin.__qualname__ = function.__qualname__
+        return twin
+
+    def _leading_globals(self, function: types.FunctionType) -> list[str]:
+        names, _ = _names_in(function.__code__)
+        return [name for name in names if id(function.__globals__.get(name)) in self._leading]
+
+    def _copied(self, thing: Any) -> Any:
+        return copy.deepcopy(thing, self._memo) if id(thing) in self._leading else thing
+
+    def fill(self) -> None:
+        """Copy what the copied code refers to."""
+        memo = self._memo
+        for thing in self._code:
+            if isinstance(thing, types.MethodType):
+                parts = map(self._copied, (thing.__func__, thing.__self__))
+                memo[id(thing)] = types.MethodType(*parts)
+            elif isinstance(thing, types.BuiltinMethodType):
+                memo[id(thing)] = getattr(self._copied(thing.__self__), thing.__name__)
+        for old, new in self._cells.values():
+            new.cell_contents = self._copied(old.cell_contents)
+        for thing in self._code:
+            if isinstance(thing, types.FunctionType):
+                self._fill_function(thing, memo[id(thing)])
+            elif isinstance(thing, type):
+                for name, member in _class_members(thing).items():
+                    is_wrapped = isinstance(member, staticmethod | classmethod | property)
+                    if id(member) in self._leading and not is_wrapped:
+                        setattr(memo[id(thing)], name, self._copied(member))
+
+    def _fill_function(self, function: types.FunctionType, twin: types.FunctionType) -> None:
+        for name in self._leading_globals(function):
+            twin.__globals__[name] = self._copied(function.__globals__[name])
+        twin.__defaults__ = self._copied(function.__defaults__)
+        keywords = function.__kwdefaults__ or {}
+        twin.__kwdefaults__ = {name: self._copied(thing) for name, thing in keywords.items()}
+        vars(twin).update({name: self._copied(thing) for name, thing in vars(function).items()})
+
+    def check(self, twin: Any) -> None:
+        """Refuse a copy that still uses a weight of the original."""
+        shared = [thing for key, thing in self._memo.items() if key == id(thing)]
+        for found in walk({"": twin}, skip=shared):
+            if id(found.thing) in self._weights and all(found.thing is not s for s in shared):
+                raise InputError(
+                    f"cannot copy the model, since the copy would share {found.name}; make that "
+                    "an attribute of a module, or a variable that a plain function closes over"
+                )
+
+
+def _leading_to_weights(reached: list[Found]) -> dict[int, Any]:
+    """Return, by id, the modules and tensors among `reached`, and all that leads to them."""
+    holders = collections.defaultdict(list)
+    for found in reached:
+        if found.holder is not None:
+            holders[id(found.thing)].append(found.holder)
+    leading: dict[int, Any] = {}
+    waiting = [found.thing for found in reached if isinstance(found.thing, nn.Module | Tensor)]
+    while waiting:
+        thing = waiting.pop()
+        if id(thing) not in leading:
+            leading[id(thing)] = thing
+            waiting += holders[id(thing)]
+    return leading
+
+
+def deep_copy(part: T, *, shared: Iterable[Any] = ()) -> T:
+    """Copy a module or a function with all the weights that it uses, except those `shared`."""
+    memo = {id(thing): thing for thing in shared}
+    copier = CodeCopier(part, memo)
+    copier.fill()
+    twin = copy.deepcopy(part, memo)
+    copier.check(twin)
+    return twin

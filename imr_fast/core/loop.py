@@ -154,16 +154,6 @@ class PlainLoop(Loop):
                 self.total = self.last.new_zeros(self.last.shape, dtype=dtype)
             self._add(self.total, self.last)
 
-    def _take_step(self, depth: int, average: bool) -> None:  # TEMPORARY
-        self.state = self._substep(self.state, depth)
-        self.depth += 1
-        if average:
-            self.last = self._observe(self.state)
-            if self.total is None:
-                dtype = accumulate_dtype(self.last.dtype)
-                self.total = self.last.new_zeros(self.last.shape, dtype=dtype)
-            self._add(self.total, self.last)
-
 
 class StateDistances:
     """The distances behind the residual (eq. 23) and the period, and the means of a window.

@@ -289,8 +289,26 @@ def trainable(model: object) -> Trainable:
             f"a {type(model).__name__} is not an EqR, a DeepThinking, an ImR or another Reasoner "
             "that is an nn.Module; wrap a step and a head in imr_fast.ImR"
         )
-    getattr(model, "_adopt_closures", lambda: None)()  # TEMPORARY
+    if not info_of(model).built_in:
+        closures.adopt(model)
+        closures.owned_by(model).is_sealed = True
     return cast(Trainable, model)
+
+
+def check_saveable(model: object) -> None:
+    """Refuse a model that uses something which a checkpoint cannot hold."""
+    for name, what in closures.owned_by(model).unsaveable.items():
+        raise InputError(f"the model cannot be saved, since it uses {name}, which is {what}")
+
+
+def newly_owned_keys(model: nn.Module) -> set[str]:
+    """Return the keys of the state dict that checkpoints of format 1 may lack.
+
+    Those hold only the modules and parameters that a part names directly.
+    """
+    owned = closures.owned_by(model)
+    names = owned.adopted.keys() - owned.named_directly
+    return {key for key in model.state_dict() if key.partition(".")[0] in names}
 
 
 def roles_of(model: object) -> dict[Role, set[Tensor]]:
@@ -315,6 +333,23 @@ def head_parameters(model: object, *, tied: bool) -> set[Tensor]:
         reached = closures.walk(others, skip=[model])
         shared = {found.thing for found in reached if isinstance(found.thing, nn.Parameter)}
     return weights & shared if tied else weights - shared
+
+
+def untie_head(model: Trainable) -> None:
+    """Give the head its own copy of itself, if the rest of the model uses any of its weights.
+
+    Training the head then leaves the dynamics as they are.
+    """
+    if not head_parameters(model, tied=True):
+        return
+    model.head = closures.deep_copy(model.head, shared=[model])
+    tied = head_parameters(trainable(model), tied=True)
+    for name, weight in model.named_parameters():
+        if weight in tied:
+            raise InputError(
+                f"the head shares {name} with the rest of the model, and cannot get a copy of its "
+                "own; make the head a module, or a function that closes over its layers"
+            )
 
 
 def weights_beside(model: nn.Module, left_out: set[Tensor]) -> dict[str, Tensor]:  # TEMPORARY

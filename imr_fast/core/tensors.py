@@ -248,14 +248,14 @@ def finite_logits(logits: Tensor) -> Tensor:
     return rows.amax(tuple(range(min(1, logits.dim()), rows.dim()))).isfinite()
 
 
-def finite_rows(logits: Tensor, state: State) -> Tensor:
-    """Return (batch,): whether each row of `logits`, and its part of the state, are finite."""
-    finite = finite_logits(logits)
+def finite_rows(logits: Tensor, state: State, mask: Tensor | None = None) -> Tensor:
+    """Return (batch,): whether each row of `logits` and of the state is finite, padding apart."""
+    finite = finite_logits(without_padding(logits.detach(), mask))
     for part in tensors_in(state):
         if not (part.is_floating_point() or part.is_complex()):
             continue
         # A sum carries any NaN or infinity, and needs no temporary of the state's size.
-        rows = as_real(part.detach()).unsqueeze(-1)
+        rows = without_padding(as_real(part.detach()), mask).unsqueeze(-1)
         has_batch_axis = logits.dim() > 0 and part.shape[:1] == logits.shape[:1]
         axes = tuple(range(int(has_batch_axis), rows.dim()))
         sums = rows.sum(axes, dtype=accumulate_dtype(rows.dtype))

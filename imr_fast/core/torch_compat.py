@@ -4,6 +4,7 @@ A new torch may rename any of them. tests/core/test_torch_compat.py has a test f
 what depends on it.
 """
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -46,9 +47,9 @@ def operators_are_observed() -> bool:
 
 
 def bytes_of(tensor: Tensor) -> bytes:
-    """Return the bytes of a CPU tensor, also under torch.func, whose tensors have no storage."""
+    """Return the bytes of a contiguous CPU tensor, also while torch.func is at work."""
     with torch._C._DisableFuncTorch():
-        return tensor.numpy().tobytes()
+        return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
 # Autograd
@@ -159,23 +160,23 @@ def register_node(
     _pytree.register_pytree_node(kind, flatten, unflatten, serialized_type_name=name)
 
 
-# The inside of a module
+# The inside of a module. Its dictionaries are missing while it is being copied or unpickled.
 
 _BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"}
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     """Return the module's own dictionary of parameters, in which functional_call lends others."""
-    return module._parameters
+    return vars(module).get("_parameters", {})
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     """Return the module's own dictionary of buffers."""
-    return module._buffers
+    return vars(module).get("_buffers", {})
 
 
 def child_table(module: nn.Module) -> dict[str, Any]:
-    """Return the module's own dictionary of children. It is empty while one is unpickled."""
+    """Return the module's own dictionary of children."""
     return vars(module).get("_modules", {})
 
 

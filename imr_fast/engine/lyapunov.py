@@ -1,17 +1,230 @@
-"""Lyapunov exponents, and the regime of a trajectory."""
+"""Lyapunov exponents, and the regime of a trajectory.
 
+Tangent vectors follow the trajectory and are kept orthonormal by QR. The logarithms of their
+growth average to the exponents.
+"""
+
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from imr_fast.core.tensors import accumulate_dtype, by_example, metric_dtype
-from imr_fast.engine.tangents import Tangents, lyapunov  # noqa: F401  # TEMPORARY
+from imr_fast.core import torch_compat
+from imr_fast.core.model import Dynamics, Reasoner
+from imr_fast.core.noise import Noise
+from imr_fast.core.tensors import (
+    State,
+    accumulate_dtype,
+    as_real,
+    by_example,
+    copy_state,
+    map_tensors,
+    metric_dtype,
+    tensors_in,
+    upload,
+    without_padding,
+)
+from imr_fast.engine.recompute import no_gradient
+from imr_fast.engine.rollout import check_depths, check_reasoner, noise_of
+from imr_fast.errors import InputError, check_count
 
-FIXED_POINT, CYCLE, CHAOS, DIVERGING = range(4)  # places in a report's REGIMES
+REGIMES = ("fixed point", "cycle", "chaos", "diverging")
+FIXED_POINT, CYCLE, CHAOS, DIVERGING = range(4)  # their places
 FIXED_BELOW = 0.05  # the paper's bound on the residual of a fixed trajectory (eq. 24)
 CHAOS_ABOVE = 0.01  # nats an update; a cycle that never closes has 0, give or take 1 / depth
+
+
+def lyapunov(
+    model: Reasoner,
+    x: Any,
+    *,
+    depth: int = 512,
+    burn_in: int = 0,
+    count: int = 1,
+    state: State | None = None,
+    noise: float | None = None,
+    generator: torch.Generator | None = None,
+    seeds: Tensor | None = None,
+) -> Tensor:
+    """Measure each example's largest Lyapunov exponents.
+
+    Below 0 the state settles, near 0 it cycles or drifts, and above 0 nearby trajectories part.
+    The step runs in plain PyTorch, and autograd must be able to differentiate it twice. Memory
+    does not grow with depth, and padding does not count.
+
+    Args:
+        model: An `ImR`, a built-in model or another `Reasoner`.
+        x: The batch of inputs.
+        depth: The number of recurrent updates.
+        burn_in: The exponents are averages over updates burn_in + 1 to depth. The burn-in also
+            turns the tangent vectors to the directions that grow fastest, without which the error
+            falls only as 1 / depth.
+        count: The number of exponents.
+        state: As for `rollout`.
+        noise: As for `rollout`.
+        generator: As for `rollout`.
+        seeds: As for `rollout`.
+
+    Returns:
+        (batch, count) exponents in nats for each update, the largest first.
+    """
+    check_depths(depth, burn_in, None)
+    check_reasoner(model)
+    randomness = Noise(noise_of(model, noise), generator, seeds)
+    # Copies, since autograd cannot keep what was made in inference mode.
+    with torch.inference_mode(False), no_gradient():
+        dynamics = model.bind(copy_state(x), randomness, "reference")
+        state = copy_state(dynamics.start(state))
+        tangents = Tangents(state, count, dynamics.mask)
+        for done in range(depth):
+            state = tangents.push(dynamics, state, done, counts=done >= burn_in)
+    return tangents.exponents()
+
+
+class Tangents:
+    """`count` tangent vectors for each example of a state.
+
+    They start from the example's own size alone, so no example depends on its batch or on its
+    padding, which is where the dynamics' `mask` is false.
+    """
+
+    def __init__(self, state: State, count: int, mask: Tensor | None = None) -> None:
+        parts = _continuous_parts(state)
+        if not parts:
+            raise InputError("Lyapunov exponents need a state of floating-point tensors")
+        if any(not part.dim() or len(part) != len(parts[0]) for part in parts):
+            raise InputError(
+                "for Lyapunov exponents, every tensor of the state must begin with the batch axis"
+            )
+        point = _flat(state)
+        self._is_real = None  # (batch, size, 1)
+        if mask is None:
+            first = _first_vectors(point.shape[1], count)[None]
+        else:
+            ones = map_tensors(lambda part: torch.ones_like(as_real(part)), state)
+            real = _flat(map_tensors(lambda part: without_padding(part, mask), ones)) > 0
+            self._is_real = real[:, :, None]
+            first = torch.zeros(*point.shape, count, dtype=torch.float64)
+            for row, is_real in enumerate(real.cpu()):
+                first[row, is_real] = _first_vectors(int(is_real.sum()), count)
+        self._first = upload(first.to(point.dtype), point.device)
+        self._vectors = self._first.expand(len(point), -1, -1)
+        self._growth = point.new_zeros(len(point), count, dtype=metric_dtype(point))
+        self._updates = 0
+
+    def push(self, dynamics: Dynamics, state: State, depth: int, *, counts: bool) -> State:
+        """Carry the vectors through the update after `depth` others, and return its state.
+
+        Their growth enters the exponents only if it `counts`.
+        """
+        scale = self._vectors.shape[1] ** 0.5  # values near 1 suit 16 bits
+        state, pushed = push_forward(dynamics, state, depth, (scale * self._vectors).unbind(2))
+        vectors = torch.stack(pushed, 2) / scale
+        if self._is_real is not None:
+            vectors = vectors.where(self._is_real, 0)
+        lengths = self._orthonormalise(vectors)
+        if counts:
+            self._growth += lengths.to(self._growth.dtype).log()
+            self._updates += 1
+        return state
+
+    def _orthonormalise(self, vectors: Tensor) -> Tensor:
+        """Keep Q of the vectors' QR decomposition, and return the diagonal of R."""
+        if vectors.shape[2] == 1:  # a GPU would run the library's QR one example at a time
+            length = vectors.norm(dim=1, keepdim=True)
+            self._vectors = torch.where(length > 0, vectors / length, self._first)
+            return length[:, 0]
+        self._vectors, triangle = torch.linalg.qr(vectors)
+        return triangle.diagonal(dim1=1, dim2=2).abs()
+
+    def exponents(self) -> Tensor:
+        """Return (batch, count): the mean growth so far, the largest first."""
+        ordered = (self._growth / self._updates).sort(1, descending=True).values
+        return ordered.to(self._first.dtype)
+
+
+def _first_vectors(size: int, count: int) -> Tensor:
+    check_count(f"count (for a state of {size:,} values)", count, 1, size)
+    if count == size:
+        return torch.eye(size, dtype=torch.float64)
+    # Fewer axes than dimensions could lie in a subspace that misses the fastest growth.
+    drawn = torch.randn(size, count, generator=torch.Generator().manual_seed(0))
+    return torch.linalg.qr(drawn.double()).Q
+
+
+def push_forward(
+    dynamics: Dynamics, state: State, depth: int, vectors: Sequence[Tensor]
+) -> tuple[State, list[Tensor]]:
+    """Take the update after `depth` others. Return its state, and its Jacobian J times each vector.
+
+    Each vector is (batch, size), with the state's floating-point parts one after the other.
+
+    The backward pass is the linear map u -> Jᵀu, so its own backward pass applies J. The step thus
+    runs once for any number of vectors, and needs no forward-mode rules.
+    """
+    pushed = list(vectors)
+    with _plain_autograd():
+        for index in range(depth * dynamics.substeps, (depth + 1) * dynamics.substeps):
+            point = _flat(state).detach().requires_grad_()
+            state = dynamics.substep(_shaped(point, state), index)
+            pushed = _jacobian_times(_flat(state), point, pushed)
+            state = map_tensors(Tensor.detach, state)
+    return state, pushed
+
+
+def _jacobian_times(image: Tensor, point: Tensor, vectors: list[Tensor]) -> list[Tensor]:
+    probe = torch.zeros_like(image, requires_grad=True)
+    try:
+        (pulled,) = torch.autograd.grad(image, point, probe, create_graph=True)
+        return [torch.autograd.grad(pulled, probe, v, retain_graph=True)[0] for v in vectors]
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise InputError(
+            "Lyapunov exponents need a step that autograd can differentiate twice by the state "
+            f"({str(error).splitlines()[0]})"
+        ) from error
+
+
+@contextlib.contextmanager
+def _plain_autograd() -> Iterator[None]:
+    """Avoid compiled code and fused attention, neither of which has a second derivative."""
+    with contextlib.ExitStack() as stack:
+        if torch_compat.compiler_is_imported():
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        yield
+
+
+def _continuous_parts(state: State) -> list[Tensor]:
+    return [part for part in map(as_real, tensors_in(state)) if part.is_floating_point()]
+
+
+def _flat(state: State) -> Tensor:
+    parts = _continuous_parts(state)
+    return torch.cat([by_example(part).to(accumulate_dtype(part.dtype)) for part in parts], 1)
+
+
+def _shaped(point: Tensor, like: State) -> State:
+    """Undo `_flat`. Integer parts are those of `like`."""
+    pieces = iter(point.split([part[0].numel() for part in _continuous_parts(like)], 1))
+
+    def restore(part: Tensor) -> Tensor:
+        real = as_real(part)
+        if not real.is_floating_point():
+            return part
+        values = next(pieces).view(real.shape).to(real.dtype)
+        return torch.complex(*values.unbind(-1)) if part.is_complex() else values
+
+    return map_tensors(restore, like)
+
+
+# Regimes
 
 
 def return_tolerance(dtype: torch.dtype) -> float:

@@ -1,49 +1,135 @@
 """ImR: the drop-in module around anyone's step and head."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import contextlib
+import copy
+import enum
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from imr_fast.core import trees
-from imr_fast.core.dynamics import Dynamics
+from imr_fast.core import closures, torch_compat
+from imr_fast.core.identity import model_identity
 from imr_fast.core.loop import Loop, PlainLoop
-from imr_fast.core.noise import Noise
-from imr_fast.core.reasoner import Role, Trainable, weights_beside
-from imr_fast.core.state import State, by_example, per_example
-from imr_fast.engine import closures
-from imr_fast.engine.capture.loop import GraphedLoop, System
-from imr_fast.engine.output import Output
-from imr_fast.engine.rollout import check_depths, rollout
-from imr_fast.engine.starting import seeded_start
-from imr_fast.errors import InputError
+from imr_fast.core.model import Dynamics, ModelInfo, Role, Trainable
+from imr_fast.core.noise import Noise, reseed, seeded, stream_marks
+from imr_fast.core.tensors import (
+    State,
+    by_example,
+    is_capturing,
+    map_tensors,
+    named_leaves,
+    per_example,
+    tensors_in,
+)
+from imr_fast.engine.cuda_graphs import GraphedLoop, Steps
+from imr_fast.engine.observables import takes_input
+from imr_fast.engine.rollout import Output, check_depths, rollout
+from imr_fast.errors import InputError, check_count
 from imr_fast.kernels import backends, graphs
 from imr_fast.kernels.noise import normal
 from imr_fast.kernels.sums import adder
 
-_PARTS = ("encode", "start", "step", "head", "halt")
 
+class OwningModule(torch_compat.ConvertibleModule):
+    """A module that owns all that its functions close over, as core/closures.py finds it.
 
-class ImR(Trainable):
-    """Runs `step(state, x) -> state` to a depth, and averages `head(state) -> logits`.
-
-    x and the state are tensors or pytrees of them, dataclasses included. Each part may be a module,
-    which is registered, or any other callable.
-
-    Args:
-        start: start(x) -> state serves calls that give no state.
-        encode: encode(x) runs once a rollout, with gradient. `start` and `step` get its result.
-        halt: halt(state) -> (batch,) is averaged like the head, and gives `halt_logit`.
-        cuda_graph: On a GPU, replay the steps without gradient, and whole training updates.
+    Those layers, parameters and plain tensors are in `parameters()` and `state_dict()`, follow
+    `to()` and `eval()`, and are copied by copy.deepcopy. A subclass calls `closures.adopt` at the
+    end of its constructor.
     """
 
-    cuda_graph = True  # for release 1's pickles
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_load_state_dict_pre_hook(_before_loading)
+        self.register_load_state_dict_post_hook(_after_loading)
+
+    def _catch_up(self) -> None:
+        """Follow variables that were assigned after construction."""
+        if not torch.compiler.is_compiling() and closures.needs_adopting(self):
+            closures.adopt(self)
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        self._catch_up()
+        return super().named_children()
+
+    def named_modules(self, *arguments: Any, **options: Any) -> Any:
+        self._catch_up()
+        return super().named_modules(*arguments, **options)
+
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        closures.adopt(self)
+        return super().state_dict(*arguments, **options)
+
+    def convert(self, convert_tensors: Callable[[], object]) -> None:
+        closures.adopt(self)
+        convert_tensors()
+        closures.rejoin(self)
+
+    def __repr__(self) -> str:
+        self._catch_up()
+        return super().__repr__()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        closures.adopt(self)
+        copier = closures.CodeCopier(self, memo)
+        twin = object.__new__(memo.get(id(type(self)), type(self)))
+        memo[id(self)] = twin
+        copier.fill()
+        vars(twin).update(copy.deepcopy(super().__getstate__(), memo))
+        copier.check(twin)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        owned = closures.owned_by(self)
+        for name in sorted(owned.through_globals):
+            if isinstance(owned.adopted[name], nn.Module | nn.Parameter):
+                raise InputError(
+                    f"the module cannot be pickled, since its code would go on using the global "
+                    f"variable behind {name}; use imr_fast.save or state_dict()"
+                )
+        return super().__getstate__()
+
+
+def _before_loading(module: nn.Module, *_: Any) -> None:
+    closures.adopt(module)
+
+
+def _after_loading(module: nn.Module, *_: Any) -> None:
+    closures.rejoin(module)
+
+
+class ImR(OwningModule, Trainable):
+    """Runs a step to a depth, and averages a head over the states on the way.
+
+    x and the state are tensors, or tuples, lists, dicts and dataclasses of them. Each part may be a
+    module or any other callable. The ImR owns all layers, parameters and plain tensors that its
+    parts use, as if they were its attributes: a function `step` that closes over `layer` gives it
+    the child `step_layer`.
+
+    Args:
+        step: step(state, x) returns the next state.
+        head: head(state) or head(state, x) returns the logits.
+        depth: The number of recurrent updates in a call, the paper's L.
+        grad_steps: The last updates that carry gradient, the paper's K. A call takes at most its
+            depth. None builds no graph.
+        burn_in: The first updates, which the mean leaves out.
+        start: start(x) returns the state for calls that give none.
+        lean: Recompute activations in the backward pass. False keeps them, which is faster.
+        encode: encode(x) runs once a rollout, with gradient. The other parts, apart from `mask`,
+            get its result in place of x.
+        halt: halt(state) or halt(state, x) returns (batch,) logits. Their mean is `halt_logit`.
+        mask: mask(x) returns (batch, length) bool, false at padding. Sequences of different
+            lengths may then share a batch, and padding counts in no residual or exponent.
+        cuda_graph: On a GPU, replay the steps without gradient, and whole training updates, as
+            CUDA graphs. A graph runs no Python, so the parts must have no side effects.
+    """
 
     def __init__(
         self,
         step: Callable[[State, Any], State],
-        head: Callable[[State], Tensor],
+        head: Callable[..., Tensor],
         *,
         depth: int = 36,
         grad_steps: int | None = 4,
@@ -51,133 +137,212 @@ class ImR(Trainable):
         start: Callable[[Any], State] | None = None,
         lean: bool = True,
         encode: Callable[[Any], Any] | None = None,
-        halt: Callable[[State], Tensor] | None = None,
-        cuda_graph: bool = True,
+        halt: Callable[..., Tensor] | None = None,
+        mask: Callable[[Any], Tensor] | None = None,
+        cuda_graph: bool = False,
     ) -> None:
         super().__init__()
         if not (callable(step) and callable(head)):
             raise InputError("step and head must be modules or other callables")
-        for name, part in (("encode", encode), ("halt", halt)):
+        for name, part in {"start": start, "encode": encode, "halt": halt, "mask": mask}.items():
             if part is not None and not callable(part):
                 raise InputError(f"{name} must be a module or another callable")
-        # The default of 4 must not get in the way of a depth under 4.
-        check_depths(depth, burn_in, None if grad_steps == 4 else grad_steps)
-        self.step, self.head, self.start, self.encode, self.halt = step, head, start, encode, halt
-        self.depth, self.grad_steps, self.burn_in, self.lean = depth, grad_steps, burn_in, lean
+        check_depths(depth, burn_in, None)
+        if grad_steps is not None:
+            check_count("grad_steps", grad_steps, 0)
+        self.step = step
+        self.head = head
+        self.start = start
+        self.encode = encode
+        self.halt = halt
+        self.mask = mask
+        self.depth = depth
+        self.grad_steps = grad_steps
+        self.burn_in = burn_in
+        self.lean = lean
         self.cuda_graph = cuda_graph
+        closures.adopt(self)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Release 1's pickles have neither of these two."""
-        absent = [name for name in ("encode", "halt") if name not in state["_modules"]]
-        super().__setstate__(dict.fromkeys(absent) | state)
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in closures.PARTS:  # a new part brings tensors that are no caches
+            closures.owned_by(self).is_sealed = False
+
+    @property
+    def model_info(self) -> ModelInfo:
+        """What the trainer and the evaluator may know about it."""
+        return ModelInfo(
+            title=type(self).__name__,
+            takes_padding=self.mask is not None,
+            depth=self.depth,
+            grad_steps=self._grad_steps_at(self.depth),
+            burn_in=self.burn_in,
+            has_compute_in=hasattr(self, "compute_in"),
+            has_confidence=hasattr(self, "confidence"),
+            cuda_graph=self.cuda_graph,
+        )
+
+    def _grad_steps_at(self, depth: object) -> int | None:
+        if self.grad_steps is None or not isinstance(depth, int):
+            return self.grad_steps
+        return min(self.grad_steps, depth)
 
     def forward(self, x: Any, state: State | None = None, **options: Any) -> Output:
-        """Any option of `rollout` can be given, and overrides the module's for this call."""
-        depth, grad_steps = options.get("depth", self.depth), self.grad_steps
-        if grad_steps is not None and isinstance(depth, int):
-            grad_steps = min(grad_steps, depth)
-        own = {"depth": depth, "grad_steps": grad_steps, "burn_in": self.burn_in, "lean": self.lean}
+        """Run a rollout from `state`, or else from the module's `start`.
+
+        Any option of `rollout` can be given, and overrides the module's own for this call.
+        """
+        depth = options.get("depth", self.depth)
+        own = {
+            "depth": depth,
+            "grad_steps": self._grad_steps_at(depth),
+            "burn_in": self.burn_in,
+            "lean": self.lean,
+        }
         return rollout(self, x, state=state, **(own | options))
 
     def bind(self, x: Any, noise: Noise, backend: str) -> Dynamics:
-        return _Wrapped(self, x, noise, backend)
+        if not torch.compiler.is_compiling():
+            self._catch_up()
+            closures.owned_by(self).is_sealed = True
+            closures.check_joined(self)
+        return _ImRDynamics(self, x, noise, backend)
 
     def parameter_roles(self) -> Mapping[Role, Iterable[Tensor]]:
-        head, block = map(closures.parameters_behind, (self.head, self.step))
-        return {"head": head, "block": block}
+        head = closures.find_parameters(self.head)
+        return {"head": head, "block": closures.find_parameters(self.step)}
 
-    def _beside_head(self) -> tuple[object, dict[str, Tensor]]:
-        """Between two modules of one factory, all that decides the trajectory."""
-        others = (getattr(self, part) for part in ("encode", "start", "step"))
-        tied = {weight for part in others for weight in closures.parameters_behind(part)}
-        return None, weights_beside(self, set(self.parameter_roles()["head"]) - tied)
-
-    def _adopt_closures(self) -> None:
-        """Register what the parts close over, so that it is trained and saved."""
-        for part in _PARTS:
-            for name, item in closures.held_by(getattr(self, part)).items():
-                is_owner = isinstance(item, nn.Module) and self in item.modules()
-                if not is_owner and item not in {*self.modules(), *self.parameters()}:
-                    setattr(self, f"{part}_{name}", item)
+    def _beside_head(self) -> tuple[object, dict[str, Tensor]]:  # TEMPORARY
+        return model_identity(self, head=False), {}
 
     def extra_repr(self) -> str:
         return f"depth={self.depth}, grad_steps={self.grad_steps}, burn_in={self.burn_in}"
 
 
-def _kinds(state: State) -> list[str]:
-    return [type(leaf).__name__ for leaf in trees.named_leaves(state).values()]
+class _ImRDynamics(Dynamics):
+    """An ImR's parts, bound to one batch."""
 
-
-class _Wrapped(Dynamics):
     def __init__(self, module: ImR, x: Any, noise: Noise, backend: str) -> None:
-        self._module, self._x, self._noise = module, x, noise
-        self._encode, self._step = module.encode, module.step
-        self._head, self._halt = module.head, module.halt
-        self.backend, self._may_replay = backend, module.cuda_graph
+        self.backend = backend
+        self.encoded = x  # until `start` has encoded it
+        self._module = module
+        self._noise = noise
+        self._encode = module.encode
+        self._step = module.step
+        self._head = module.head
+        self._halt = module.halt
+        self._head_takes_input = takes_input(module.head)
+        self._halt_takes_input = module.halt is not None and takes_input(module.halt)
+        self._may_replay = module.cuda_graph
+        self._depth = 0  # before the newest update
+        if module.mask is not None:
+            self.mask = _checked_mask(module.mask(x))
+
+        # The seeds always decide a random start. They decide the other parts' draws in eval mode
+        # alone: in train mode those are dropout's, and BatchNorm needs the whole batch.
+        inputs = tensors_in(x)
+        self._draws = _SeededDraws(noise, inputs[0].device if inputs else torch.device("cpu"))
+        self._seeds_start = noise.covers_own_draws and self._draws.is_possible()
+        self._seeds_step = self._seeds_start and not module.training
+        # Recomputation calls a head out of order, so it would not know its depth.
+        self._seeds_heads = self._seeds_step and not torch.is_grad_enabled()
+
+    @property
+    def draws(self) -> bool:  # type: ignore[override]
+        return self._draws.depend_on_depth
 
     def compile_with(self, wrap: Callable[[Any], Any]) -> None:
         self._may_replay = False  # the caller's compiler may make graphs of its own
-        self._step, self._head = wrap(self._step), wrap(self._head)
-        self._encode, self._halt = (f if f is None else wrap(f) for f in (self._encode, self._halt))
+        self._step = wrap(self._step)
+        self._head = wrap(self._head)
+        if self._encode is not None:
+            self._encode = wrap(self._encode)
+        if self._halt is not None:
+            self._halt = wrap(self._halt)
 
     def start(self, state: State | None) -> State:
         module = self._module
         if self._encode is not None:
-            self._x, self._encode = self._encode(self._x), None
+            if self._seeds_step:
+                self.encoded = self._draws.call(_Part.ENCODE, self._encode, self.encoded)
+            else:
+                self.encoded = self._encode(self.encoded)
+            self._encode = None
         if state is None:
             if module.start is None:
                 raise InputError("no starting state: call module(x, state), or give ImR a `start`")
-            state = seeded_start(module.start, self._x, self._noise)
-        parts = [leaf for leaf in trees.named_leaves(state).values() if leaf is not None]
+            if self._seeds_start:
+                state = self._draws.call(_Part.START, module.start, self.encoded)
+            else:
+                state = module.start(self.encoded)
+        parts = _parts_of(state)
         if not parts or not all(isinstance(part, Tensor) for part in parts):
             raise InputError(
                 "the state must be a tensor or a tuple, dict or dataclass of tensors; "
-                f"it holds {_kinds(state)}"
+                f"it holds {_kinds_in(state)}"
             )
-        self._parts = len(parts)
+        self._part_count = len(parts)
         self.backend = backends.choose("module", self.backend, parts[0])
-        self.modules = closures.modules_behind(module.step, module.head, module.halt)
         if torch.is_grad_enabled():
-            recomputed = (module.step, module.head, module.halt)
-            weights = [w for part in recomputed for w in closures.parameters_behind(part)]
-            self._reads = [*weights, *trees.tensors(self._x)]
+            self._find_what_is_recomputed()
         return state
 
-    def substep(self, state: State, index: int) -> State:
-        return self._apply(state, (self._x, self._noise), index)
+    def _find_what_is_recomputed(self) -> None:
+        parts = (self._module.step, self._module.head, self._module.halt)
+        reached = [found.thing for found in closures.walk({"": parts}, enter_modules=False)]
+        self.modules = [thing for thing in reached if isinstance(thing, nn.Module)]
+        self.reads = [
+            *(weight for module in self.modules for weight in module.parameters()),
+            *(thing for thing in reached if isinstance(thing, Tensor)),
+            *tensors_in(self.encoded),
+        ]
 
-    def _apply(self, state: State, inputs: tuple[Any, Noise], index: Any) -> State:
-        """In a graph, `index` is a tensor."""
-        x, noise = inputs
+    def substep(self, state: State, index: int) -> State:
+        self._depth = index
         if torch.is_grad_enabled():
             # A step may write to its argument, which the caller or recomputation still needs.
-            state = trees.map_tensors(Tensor.clone, state)
-        state = self._step(state, x)
-        parts = [leaf for leaf in trees.named_leaves(state).values() if leaf is not None]
-        if len(parts) != self._parts or not all(isinstance(part, Tensor) for part in parts):
+            state = map_tensors(Tensor.clone, state)
+        if self._seeds_step and self._draws.may_draw(_Part.STEP):
+            state = self._draws.call(_Part.STEP, self._step, state, self.encoded, depth=index)
+        else:
+            state = self._step(state, self.encoded)
+        return self._with_noise(self._checked_state(state), self._noise, index)
+
+    def _checked_state(self, state: State) -> State:
+        parts = _parts_of(state)
+        if len(parts) != self._part_count or not all(isinstance(part, Tensor) for part in parts):
             raise InputError(
-                f"step must return a state like the one it is given, {self._parts} tensor(s); "
-                f"it returned {_kinds(state)}"
+                f"step must return a state like the one it is given, {self._part_count} "
+                f"tensor(s); it returned {_kinds_in(state)}"
             )
+        return state
+
+    def _with_noise(self, state: State, noise: Noise, depth: Any) -> State:
+        """Add the noise of the update after `depth` others. In a graph, `depth` is a tensor."""
         if not noise.scale:
             return state
-        streams = (index * len(parts) + place for place in range(len(parts)))
+        places = iter(range(self._part_count))
 
         def noisy(part: Tensor) -> Tensor:
-            stream = next(streams)
-            if not part.is_floating_point():
+            place = next(places)
+            if not (part.is_floating_point() or part.is_complex()):
                 return part
-            return noise.add_to(part, stream, normal=normal)
+            return noise.add_to(part, depth * self._part_count + place, normal=normal)
 
-        return trees.map_tensors(noisy, state)
+        return map_tensors(noisy, state)
 
     def observe(self, state: State) -> Tensor:
-        logits = self._head(state)
+        return self._observe(state, self.encoded)
+
+    def _observe(self, state: State, encoded: Any) -> Tensor:
+        arguments = (state, encoded) if self._head_takes_input else (state,)
+        logits = self._call_head(_Part.HEAD, self._head, arguments)
         if not isinstance(logits, Tensor):
             raise InputError(f"head must return one tensor, not a {type(logits).__name__}")
         if self._halt is None:
             return logits
-        halt = self._halt(state)
+        arguments = (state, encoded) if self._halt_takes_input else (state,)
+        halt = self._call_head(_Part.HALT, self._halt, arguments)
         if not isinstance(halt, Tensor) or halt.shape not in ((len(logits),), (len(logits), 1)):
             found = tuple(halt.shape) if isinstance(halt, Tensor) else type(halt).__name__
             raise InputError(f"halt must return one logit for each example, not {found}")
@@ -186,22 +351,131 @@ class _Wrapped(Dynamics):
         column = per_example(halt.flatten(), logits).expand(*logits.shape[:-1], 1)
         return torch.cat([logits, column], -1)
 
+    def _call_head(
+        self, part: "_Part", head: Callable[..., Any], arguments: tuple[Any, ...]
+    ) -> Any:
+        if self._seeds_heads and self._draws.may_draw(part):
+            return self._draws.call(part, head, *arguments, depth=self._depth)
+        return head(*arguments)
+
     def readout(self, mean: Tensor) -> tuple[Tensor, Tensor | None]:
         if self._halt is None:
             return mean, None
         return mean[..., :-1].squeeze(1).contiguous(), by_example(mean)[:, -1].contiguous()
 
     def loop(self, state: State) -> Loop:
-        parts, add, scale = trees.tensors(state), adder(self.backend), self._noise.scale
+        parts = tensors_in(state)
+        add = adder(self.backend)
         is_small = sum(part.numel() for part in parts) <= graphs.MOST_VALUES
         if not (self._may_replay and is_small and graphs.allowed(parts[0].device)):
-            return PlainLoop(self.step, self.observe, state, add)
+            return PlainLoop(self.substep, self.observe, state, add)
+        scale = self._noise.scale
 
-        def step(state: State, inputs: tuple[Any, Tensor | None], index: Any) -> State:
-            return self._apply(state, (inputs[0], Noise(scale, seeds=inputs[1])), index)
+        def step(state: State, inputs: tuple[Any, Tensor | None], depth: Tensor) -> State:
+            encoded, seeds = inputs
+            return self._with_noise(self._step(state, encoded), Noise(scale, seeds=seeds), depth)
 
-        inputs = self._x, self._noise.seeds(parts[0]) if scale else None
-        roots = {"step": self._step, "head": self._head, "halt": self._halt}
-        roots["x"] = trees.map_tensors(lambda _: None, self._x)
-        system = System(step, self.observe, inputs, bool(scale), roots, self.modules or ())
-        return GraphedLoop(self._module, system, state, add)
+        def observe(state: State, inputs: tuple[Any, Tensor | None]) -> Tensor:
+            return self._observe(state, inputs[0])
+
+        inputs = (self.encoded, self._noise.seeds(parts[0]) if scale else None)
+        return GraphedLoop(self._module, self, Steps(step, observe, inputs, scale), state, add)
+
+
+def _parts_of(state: State) -> list[Any]:
+    return [leaf for leaf in named_leaves(state).values() if leaf is not None]
+
+
+def _kinds_in(state: State) -> list[str]:
+    return [type(leaf).__name__ for leaf in named_leaves(state).values()]
+
+
+def _checked_mask(mask: object) -> Tensor:
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.dim() < 2:
+        raise InputError("mask must return a bool tensor of shape (batch, length)")
+    return mask
+
+
+# A part's own random numbers
+
+_GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # SplitMix64's increment, which sets the streams' seeds apart
+
+
+class _Part(enum.IntEnum):
+    START = 0
+    ENCODE = 1
+    STEP = 2
+    HEAD = 3
+    HALT = 4
+
+
+class _SeededDraws:
+    """Makes what a part draws from the global streams follow from each example's seed and depth.
+
+    A part's first call shows whether it draws, as torch.randn_like would. If it does, it is called
+    for one example at a time, with the streams seeded for that example.
+    """
+
+    def __init__(self, noise: Noise, device: torch.device) -> None:
+        self.depend_on_depth = False
+        self._noise = noise
+        self._device = device
+        self._silent: set[_Part] = set()
+        self._batch_axes: dict[_Part, list[bool]] = {}  # which tensors of a result have one
+        self._seeds: list[int] = []
+
+    def is_possible(self) -> bool:
+        """Tell whether the host can read the seeds: not while a graph is captured or traced."""
+        is_traced = torch.compiler.is_compiling() or torch_compat.is_exporting()
+        return not (is_traced or is_capturing(self._device) or self._device.type == "meta")
+
+    def may_draw(self, part: _Part) -> bool:
+        """Tell whether the part must go through `call`."""
+        return part not in self._silent
+
+    def call(
+        self, part: _Part, function: Callable[..., Any], *arguments: Any, depth: int = 0
+    ) -> Any:
+        """Return function(*arguments), and leave the global streams as they were."""
+        with seeded(0, self._device):
+            if part not in self._batch_axes:
+                # Recomputation repeats only what follows, so this trial must leave no trace.
+                is_recomputed = part is _Part.STEP and torch.is_grad_enabled()
+                given = arguments
+                if part is _Part.STEP:  # it may write to the state
+                    given = (map_tensors(Tensor.clone, arguments[0]), *arguments[1:])
+                marks = stream_marks(self._device)
+                with torch.no_grad() if is_recomputed else contextlib.nullcontext():
+                    result = function(*given)
+                if not self._note_draws(part, result, marks):
+                    return function(*arguments) if is_recomputed else result
+
+            batch = (len(self._seeds),)
+            stream = depth * len(_Part) + part
+            results = []
+            for row, seed in enumerate(self._seeds):
+                reseed((seed + stream * _GOLDEN_GAMMA) % 2**63, self._device)
+                results.append(function(*_row_of(arguments, row, batch)))
+                # A part that knows its batch from elsewhere can only be seeded as a whole.
+                if tensors_in(results[0])[0].shape[:1] != (1,):
+                    return results[0]
+        has_batch_axis = iter(self._batch_axes[part])
+        return map_tensors(
+            lambda *rows: torch.cat(rows) if next(has_batch_axis) else rows[0], *results
+        )
+
+    def _note_draws(self, part: _Part, result: Any, marks: dict[str, Any]) -> bool:
+        """Tell whether the part has drawn since `marks`, and remember that."""
+        tensors = tensors_in(result)
+        if stream_marks(self._device) == marks or not tensors or not tensors[0].dim():
+            self._silent.add(part)
+            return False
+        self._seeds = self._noise.seeds(tensors[0]).tolist()
+        self._batch_axes[part] = [tensor.shape[:1] == tensors[0].shape[:1] for tensor in tensors]
+        self.depend_on_depth |= part >= _Part.STEP
+        return True
+
+
+def _row_of(tree: Any, row: int, batch: tuple[int]) -> Any:
+    """Return one example as a batch of one. Tensors without the batch axis are shared."""
+    return map_tensors(lambda t: t[row : row + 1].clone() if t.shape[:1] == batch else t, tree)

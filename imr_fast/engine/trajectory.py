@@ -1,4 +1,4 @@
-"""Examples in flight. Rollouts, evaluation, solving and training's slots all run on this."""
+"""Examples in flight. Rollouts, evaluation, solving and training all run on this."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,22 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from imr_fast.core import trees
-from imr_fast.core.devices import upload
-from imr_fast.core.dynamics import Dynamics
-from imr_fast.core.loop import Loop, Scores
+from imr_fast.core.loop import Loop, Scores, StateDistances
+from imr_fast.core.model import Dynamics, Reasoner
 from imr_fast.core.noise import Noise
-from imr_fast.core.reasoner import Reasoner
-from imr_fast.core.state import State, copy_state, per_example
-from imr_fast.core.watch import Watch
-from imr_fast.engine.guard import Guard
-from imr_fast.engine.output import Output, finite_rows
-from imr_fast.engine.readout import Readout
-from imr_fast.engine.unroll import Plan, unroll
+from imr_fast.core.tensors import (
+    State,
+    join_rows,
+    map_tensors,
+    per_example,
+    select_rows,
+    tensors_in,
+    upload,
+)
 
 
 @dataclass
-class _Examples:
+class _Rows:
     """All that moves with an example. Each tensor has a row for each."""
 
     x: Any
@@ -34,12 +34,21 @@ class _Examples:
 
 
 class Trajectory:
-    """Inputs, states and running sums, with each row's depth and seed.
+    """A batch's inputs, states and running sums, with each row's depth and seed.
 
-    The model is bound at first need, and again after the rows have changed. A new binding begins
-    the noise's streams anew, so a noisy trajectory needs `reseed` with it. Rows where `fresh` is
-    true ignore `state`, and take the model's own start. `is_seeded` says that the caller
-    has seeded the global random streams.
+    Rows can be dropped with `select` and added with `join`. The model is bound at first need, and
+    again after the rows have changed.
+
+    Args:
+        state: Where to start; by default at the model's own start.
+        fresh: (batch,) bool. These rows ignore `state`, and take the model's own start.
+        seeds: (batch,) int64, which decide each row's start and noise.
+        generator: The source of the seeds, if none are given.
+        noise: The standard deviation of the transition noise.
+        backend: A backend's name, or a built-in model's plan of kernels.
+        burn_in: The mean leaves out this many depths. Until they are over, it is the last state's.
+        is_seeded: Whether the caller has seeded the global random streams, from which a model's
+            own code draws. Otherwise `seeds` decide those draws too.
     """
 
     def __init__(
@@ -52,178 +61,223 @@ class Trajectory:
         seeds: Tensor | None = None,
         generator: torch.Generator | None = None,
         noise: float = 0.0,
-        backend: str = "auto",
-        readout: Readout | None = None,
+        backend: Any = "auto",
+        burn_in: int = 0,
         is_seeded: bool = False,
+        readout: Any = None,  # TEMPORARY
     ) -> None:
-        self.model, self.noise, self.backend = model, noise, backend
-        self.readout = Readout() if readout is None else readout
-        self._examples, self._generator = _Examples(x, seeds, state), generator
+        self.model = model
+        self.noise = noise
+        self.backend = backend
+        self.burn_in = burn_in
+        self.burn_in = burn_in if readout is None else readout.burn_in  # TEMPORARY
+        self._rows = _Rows(x, seeds, state)
+        self._fresh = fresh
+        self._generator = generator
+        self._is_seeded = is_seeded
         self._dynamics: Dynamics | None = None
         self._loop: Loop | None = None
-        self._steps = 0  # taken by all rows, on top of `_ahead`
-        self._ahead: np.ndarray | None = None
-        self._ahead_on_device: Tensor | None = None
-        self._fresh, self._is_seeded = fresh, is_seeded
+        self._drew_before = False  # under an earlier binding
+        self._first_depths: np.ndarray | None = None  # each row's, when the rows last changed
+        self._first_depths_on_device: Tensor | None = None
+        self._steps = 0  # taken by all rows since then
 
     def __len__(self) -> int:
-        return len(trees.tensors(self.x)[0])
+        return len(tensors_in(self.x)[0])
 
     @property
     def x(self) -> Any:
-        return self._examples.x
+        """The inputs."""
+        return self._rows.x
 
     @property
     def state(self) -> State | None:
-        """None before the start. The next update may overwrite it."""
-        return self._examples.state if self._loop is None else self._loop.state
+        """The newest state, which the next update may overwrite; None before the start."""
+        return self._rows.state if self._loop is None else self._loop.state
 
     @property
     def depths(self) -> np.ndarray:
-        return self._steps + (np.zeros(len(self), np.int64) if self._ahead is None else self._ahead)
+        """(batch,): the updates that each row has taken."""
+        if self._first_depths is None:
+            return np.full(len(self), self._steps, np.int64)
+        return self._first_depths + self._steps
+
+    @property
+    def draws(self) -> bool:
+        """Whether the updates are random, by noise or by the model's own draws so far.
+
+        Their randomness follows from one depth for all rows, so rows of different depths cannot be
+        joined then.
+        """
+        draws_now = self._dynamics is not None and self._dynamics.draws
+        return bool(self.noise) or self._drew_before or draws_now
 
     @property
     def dynamics(self) -> Dynamics:
+        """The model, bound to these rows."""
         if self._dynamics is None:
-            noise = Noise(self.noise, self._generator, self._examples.seeds)
-            noise.covers_own_draws &= not self._is_seeded
-            self._dynamics = self.model.bind(self.x, noise, self.backend)
+            self._dynamics = self.model.bind(self.x, self._new_noise(), self.backend)
         return self._dynamics
+
+    def _new_noise(self) -> Noise:
+        noise = Noise(self.noise, self._generator, self._rows.seeds)
+        if self._is_seeded:
+            noise.covers_own_draws = False
+        return noise
 
     @property
     def loop(self) -> Loop:
+        """The loop that takes the updates. It starts the trajectory."""
         if self._loop is None:
-            self._loop = self.dynamics.loop(self._start())
-            self._loop.resume(self._examples.total, self._examples.last)
-            self._examples.state, self._fresh = None, None  # the loop has its own copy
+            self._loop = self.dynamics.loop(self.starting_state())
+            depth = 0
+            if self.draws and self._first_depths is not None:
+                depth = int(self._first_depths[0])
+            if depth:  # TEMPORARY: the branch
+                self._loop.resume(self._rows.total, self._rows.last, depth)
+            else:
+                self._loop.resume(self._rows.total, self._rows.last)
+            self._rows.state = None  # the loop has its own copy
+            self._fresh = None
         return self._loop
 
-    def _start(self) -> State:
-        dynamics, state, fresh = self.dynamics, self._examples.state, self._fresh
+    def starting_state(self) -> State:
+        """Return the given state, checked, with the model's own start where there is none."""
+        dynamics = self.dynamics
+        state = self._rows.state
+        fresh = self._fresh
         if state is None or fresh is None:
             return dynamics.start(state)
 
         def pick(own: Tensor, carried: Tensor) -> Tensor:
             return torch.where(per_example(fresh, own), own.to(carried), carried)
 
-        return dynamics.start(trees.map_tensors(pick, dynamics.start(None), state))
+        return dynamics.start(map_tensors(pick, dynamics.start(None), state))
 
-    def _depth(self) -> int | Tensor:
-        if self._ahead is None:
-            return self._steps
-        if self._ahead_on_device is None:
-            device = trees.tensors(self.x)[0].device
-            self._ahead_on_device = upload(self._ahead, device)
-        return self._ahead_on_device + self._steps
-
-    def _terms(self, like: Tensor) -> Tensor:
-        """(batch,): each row's depth less the burn-in."""
-        terms = self._depth() - self.readout.burn_in
-        if isinstance(terms, Tensor):
-            return terms
-        return torch.full((len(like),), terms, device=like.device)
-
-    def advance(self, steps: int) -> None:
-        """Take updates without gradient, and add them to the sums."""
-        loop, least = self.loop, self._steps + (0 if self._ahead is None else self._ahead.min())
-        early = int(min(steps, max(0, self.readout.burn_in + 1 - least)))
-        for _ in range(early):
-            if (total := loop.total) is not None:
-                total.masked_fill_(per_example(self._terms(total) <= 0, total), 0)
-            loop.advance(1)
-            self._steps += 1
-        loop.advance(steps - early)
-        self._steps += steps - early
-
-    def skip(self, steps: int) -> None:
-        """Take updates without gradient, for their states alone."""
-        self.loop.advance(steps, average=False)
-        self._steps += steps
+    def differentiable(self) -> Dynamics:
+        """Return the same map in plain PyTorch: autograd cannot go twice through a fused one."""
+        dynamics = self.model.bind(self.x, self._new_noise(), "reference")
+        dynamics.start(self.loop.state)
+        return dynamics
 
     @property
     def since_binding(self) -> int:
         """The depth by which the next update picks its noise."""
+        if self.draws and self._first_depths is not None:
+            return int(self._first_depths[0]) + self._steps
         return self._steps
 
-    def differentiable(self) -> Dynamics:
-        """The same map on the reference backend: autograd cannot go twice through a fused one."""
-        noise = Noise(self.noise, self._generator, self._examples.seeds)
-        dynamics = self.model.bind(self.x, noise, "reference")
-        dynamics.start(self.loop.state)
-        return dynamics
+    # Taking updates without gradient
 
-    def score(self, steps: int, target: Tensor, watch: Watch | None = None) -> Scores:
-        """`advance` with the scoring of a loop that has a rule."""
-        loop, terms = self.loop, self._terms(target)
+    def advance(self, steps: int) -> None:
+        """Take updates, and add them to the sums."""
+        loop = self.loop
+        least_depth = self._steps
+        if self._first_depths is not None:
+            least_depth += int(self._first_depths.min())
+        in_burn_in = min(steps, max(0, self.burn_in + 1 - least_depth))
+        for _ in range(in_burn_in):
+            if loop.total is not None:
+                starts_anew = self._terms_by_row(loop.total) <= 0
+                loop.total.masked_fill_(per_example(starts_anew, loop.total), 0)
+            loop.advance(1)
+            self._steps += 1
+        loop.advance(steps - in_burn_in)
+        self._steps += steps - in_burn_in
+
+    def skip(self, steps: int) -> None:
+        """Take updates for their states alone."""
+        self.loop.advance(steps, average=False)
+        self._steps += steps
+
+    def score(self, steps: int, target: Tensor, watch: StateDistances | None = None) -> Scores:
+        """Advance a loop that has a rule, and return its scores."""
+        loop = self.loop
+        terms = self._terms_by_row(target)
         self._steps += steps
         if watch is None:
             return cast(Scores, loop.score(steps, target, terms))
         return loop.score_watched(steps, target, terms, watch)
 
+    # Reading out
+
+    def _terms(self) -> int | Tensor:
+        """Return the depth less the burn-in: one number, or one for each row."""
+        if self._first_depths is None:
+            return self._steps - self.burn_in
+        if self._first_depths_on_device is None:
+            device = tensors_in(self.x)[0].device
+            self._first_depths_on_device = upload(self._first_depths, device)
+        return self._first_depths_on_device + (self._steps - self.burn_in)
+
+    def _terms_by_row(self, like: Tensor) -> Tensor:
+        terms = self._terms()
+        if isinstance(terms, Tensor):
+            return terms
+        return torch.full((len(like),), terms, device=like.device)
+
+    def average(self, total: Tensor) -> Tensor:
+        """Divide a running sum by each row's number of terms: eq. 6, or eq. 22 with a burn-in."""
+        terms = self._terms()
+        if isinstance(terms, Tensor):
+            return total / per_example(terms.clamp(min=1).to(total), total)
+        return total / max(1, terms)
+
     def mean(self) -> tuple[Tensor, Tensor | None]:
-        """The logits and the halting logit of the mean so far."""
+        """Return the logits and the halting logit of the mean so far."""
         assert self.loop.total is not None
-        return self.readout.mean(self.dynamics, self.loop.total, self._depth())
+        return self.dynamics.readout(self.average(self.loop.total))
 
     def last_logits(self) -> Tensor:
-        """They may share the loop's buffer: clone them to keep them past the next update."""
+        """Return the last state's logits. Clone them to keep them past the next update."""
         assert self.loop.last is not None and self.loop.total is not None
         return self.dynamics.readout(self.loop.last.to(self.loop.total.dtype))[0]
 
-    def read_by(self, model: Reasoner, head: int) -> tuple[Tensor, Tensor]:
-        """The mean's and the last state's logits under a head that was added to the loop."""
-        total, last = self.loop.sums(head)
-        assert total is not None and last is not None
-        dynamics = model.bind(self.x, Noise(0.0), "reference")
-        mean, _ = self.readout.mean(dynamics, total, self._depth())
-        return mean, dynamics.readout(last.to(total.dtype, copy=True))[0]
-
-    def unroll(self, plan: Plan) -> Output:
-        """One inner loop of Algorithm 1, with a mean of its own. It uses the trajectory up."""
-        dynamics = self.dynamics
-        start = self._start()
-        guard = self._guard(start, plan)
-        state, total, last = unroll(dynamics, start, plan, guard)
-        guard.end_forward()
-        assert total is not None and last is not None  # burn_in < depth
-        mean_logits, halt_logit = Readout(plan.burn_in).mean(dynamics, total, plan.depth)
-        last_logits, _ = dynamics.readout(last.to(total.dtype, copy=True))
-        finite = finite_rows(mean_logits, state)
-        state = copy_state(state) if plan.detach else trees.map_tensors(Tensor.clone, state)
-        out = Output(mean_logits, last_logits, halt_logit, state, dynamics.backend, finite)
-        if plan.recorder is not None:
-            out.means, out.series = plan.recorder.means(), plan.recorder.series
-        return out
-
-    def _guard(self, start: State, plan: Plan) -> Guard:
-        modules, reads = self.dynamics.modules, self.dynamics.reads or self.dynamics._reads
-        if plan.grad_steps is None or not plan.lean:
-            return Guard(None, (), start)
-        own = [self.model] if isinstance(self.model, torch.nn.Module) else []
-        if reads is None:
-            reads = [*(w for model in own for w in model.parameters()), *trees.tensors(self.x)]
-        return Guard(None if modules is None else [*own, *modules], reads, start)
-
-    def _now(self) -> _Examples:
-        if (loop := self._loop) is None:
-            return self._examples
-        return _Examples(self.x, self._examples.seeds, loop.state, loop.total, loop.last)
-
-    def _with(self, examples: _Examples, depths: np.ndarray) -> "Trajectory":
-        other = Trajectory(
-            self.model, None, noise=self.noise, backend=self.backend, readout=self.readout
-        )
-        other._examples, other._ahead = examples, depths
-        return other
+    # Changing the rows
 
     def select(self, rows: np.ndarray) -> "Trajectory":
-        on_device = upload(rows, trees.tensors(self.x)[0].device)
-        return self._with(trees.select(self._now(), on_device), self.depths[rows])
+        """Return a copy of those rows."""
+        on_device = upload(rows, tensors_in(self.x)[0].device)
+        return self._with(select_rows(self._now(), on_device), self.depths[rows])
 
     @staticmethod
     def join(parts: Sequence["Trajectory"]) -> "Trajectory":
-        examples = trees.join([part._now() for part in parts])
-        return parts[0]._with(examples, np.concatenate([part.depths for part in parts]))
+        """Return the rows of all the parts, which have one model and the same settings."""
+        rows = join_rows([part._now() for part in parts])
+        return parts[0]._with(rows, np.concatenate([part.depths for part in parts]))
+
+    def _now(self) -> _Rows:
+        loop = self._loop
+        if loop is None:
+            return self._rows
+        return _Rows(self.x, self._rows.seeds, loop.state, loop.total, loop.last)
+
+    def _with(self, rows: _Rows, depths: np.ndarray) -> "Trajectory":
+        other = Trajectory(
+            self.model, None, noise=self.noise, backend=self.backend, burn_in=self.burn_in
+        )
+        other._rows = rows
+        other._first_depths = depths
+        other._drew_before = self.draws
+        return other
+
+    # TEMPORARY: all below
+
+    @property
+    def readout(self) -> Any:
+        return self
+
+    def read_by(self, model: Reasoner, head: int) -> tuple[Tensor, Tensor]:
+        total, last = self.loop.sums(head)
+        assert total is not None and last is not None
+        dynamics = model.bind(self.x, Noise(0.0), "reference")
+        mean, _ = dynamics.readout(self.average(total))
+        return mean, dynamics.readout(last.to(total.dtype, copy=True))[0]
 
     def reseed(self, seeds: Tensor) -> "Trajectory":
-        return self._with(replace(self._now(), seeds=seeds), self.depths)
+        return self._with(replace(self._now(), seeds=self._rows.seeds), self.depths)
+
+    def unroll(self, plan: Any) -> Any:
+        import importlib
+
+        return importlib.import_module("imr_fast.engine.rollout").inner_loop(self, **plan)

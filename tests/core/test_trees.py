@@ -3,7 +3,7 @@ import weakref
 
 import torch
 
-from imr_fast.core import trees
+from imr_fast.core.tensors import flatten_tree, map_tensors, tensors_in
 from tests.outside import Pair
 
 Point = collections.namedtuple("Point", "x y")
@@ -18,15 +18,15 @@ def test_every_kind_of_node_keeps_its_type():
     }
     two = 2 * one
     expected = {"a": Pair(two, [two, None]), "b": Point(two, "text"), "c": {"k": two}}
-    doubled = trees.map_tensors(torch.add, tree, dict(reversed(tree.items())))
+    doubled = map_tensors(torch.add, tree, dict(reversed(tree.items())))
     assert doubled == expected and list(map(type, doubled.values())) == list(
         map(type, tree.values())
     )
-    assert tree["a"].fast is one and len(trees.tensors(tree)) == 4
+    assert tree["a"].fast is one and len(tensors_in(tree)) == 4
 
 
 def test_a_flattened_tree_keeps_no_tensor_alive():
-    leaves, rebuild = trees.flatten((Pair(torch.ones(1), torch.ones(1)), None))
+    leaves, rebuild = flatten_tree((Pair(torch.ones(1), torch.ones(1)), None))
     watch = weakref.ref(leaves[0])
     del leaves
     assert watch() is None and rebuild([1, 2, 3]) == (Pair(1, 2), 3)
