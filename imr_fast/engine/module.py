@@ -31,6 +31,8 @@ from imr_fast.kernels import backends, graphs
 from imr_fast.kernels.noise import normal
 from imr_fast.kernels.sums import adder
 
+GRAD_STEPS = 4  # the default, which a smaller depth cuts short
+
 
 class OwningModule(torch_compat.ConvertibleModule):
     """A module that owns all that its functions close over, as core/closures.py finds it.
@@ -132,7 +134,7 @@ class ImR(OwningModule, Trainable):
         head: Callable[..., Tensor],
         *,
         depth: int = 36,
-        grad_steps: int | None = 4,
+        grad_steps: int | None = GRAD_STEPS,
         burn_in: int = 0,
         start: Callable[[Any], State] | None = None,
         lean: bool = True,
@@ -149,7 +151,7 @@ class ImR(OwningModule, Trainable):
                 raise InputError(f"{name} must be a module or another callable")
         check_depths(depth, burn_in, None)
         if grad_steps is not None:
-            check_count("grad_steps", grad_steps, 0)
+            check_count(f"grad_steps (for depth {depth})", grad_steps, 0, max(depth, GRAD_STEPS))
         self.step = step
         self.head = head
         self.start = start
@@ -457,7 +459,8 @@ class _SeededDraws:
                 reseed((seed + stream * _GOLDEN_GAMMA) % 2**63, self._device)
                 results.append(function(*_row_of(arguments, row, batch)))
                 # A part that knows its batch from elsewhere can only be seeded as a whole.
-                if tensors_in(results[0])[0].shape[:1] != (1,):
+                rows = _first_with_rows(results[0])
+                if rows is None or len(rows) != 1:
                     return results[0]
         has_batch_axis = iter(self._batch_axes[part])
         return map_tensors(
@@ -466,14 +469,18 @@ class _SeededDraws:
 
     def _note_draws(self, part: _Part, result: Any, marks: dict[str, Any]) -> bool:
         """Tell whether the part has drawn since `marks`, and remember that."""
-        tensors = tensors_in(result)
-        if stream_marks(self._device) == marks or not tensors or not tensors[0].dim():
+        rows = _first_with_rows(result)
+        if stream_marks(self._device) == marks or rows is None:
             self._silent.add(part)
             return False
-        self._seeds = self._noise.seeds(tensors[0]).tolist()
-        self._batch_axes[part] = [tensor.shape[:1] == tensors[0].shape[:1] for tensor in tensors]
+        self._seeds = self._noise.seeds(rows).tolist()
+        self._batch_axes[part] = [t.shape[:1] == rows.shape[:1] for t in tensors_in(result)]
         self.depend_on_depth |= part >= _Part.STEP
         return True
+
+
+def _first_with_rows(tree: Any) -> Tensor | None:
+    return next((tensor for tensor in tensors_in(tree) if tensor.dim()), None)
 
 
 def _row_of(tree: Any, row: int, batch: tuple[int]) -> Any:

@@ -39,7 +39,7 @@ Sample = list[Tensor]
 
 @contextlib.contextmanager
 def no_gradient() -> Iterator[None]:
-    """Act as torch.no_grad, but leave no weights in autocast's cache: they would get no gradient."""
+    """Act as torch.no_grad, but empty autocast's cache: its weights would get no gradient."""
     with torch.no_grad():
         yield
     if not torch.compiler.is_compiling():

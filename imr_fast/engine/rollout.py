@@ -155,11 +155,11 @@ def rollout(
         "detach": detach,
         "recorder": recorder,
     }
-    if torch.compiler.is_compiling() and not torch_compat.is_exporting():
-        # A traceable model's steps without gradient are one operator. Any other loop would be
-        # unrolled, so it stays in Python, where its step and its head are compiled once each.
-        if recorder is not None or not info_of(model).traceable:
-            return torch_compat.outside_graph(_run, model, x, start, options)
+    # A traceable model's steps without gradient are one operator. Any other loop would be
+    # unrolled, so it stays in Python, where its step and its head are compiled once each.
+    is_compiling = torch.compiler.is_compiling() and not torch_compat.is_exporting()
+    if is_compiling and (recorder is not None or not info_of(model).traceable):
+        return torch_compat.outside_graph(_run, model, x, start, options)
     return _run(None, model, x, start, options)
 
 

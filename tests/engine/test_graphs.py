@@ -12,13 +12,17 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 import imr_fast
-from imr_fast.engine.capture import loop
+from imr_fast.engine import cuda_graphs
+from imr_fast.engine.cuda_graphs import FallbackWarning
 from imr_fast.kernels import graphs
 from tests import outside, recording
 from tests.helpers import assert_same, gradients
 
 DEEP = {"depth": 101, "grad_steps": None}
-CALLS = 0
+
+
+def graphed_module(step, head=torch.clone, start=torch.zeros_like):
+    return imr_fast.ImR(step, head, start=start, cuda_graph=True)
 
 
 def eagerly(module, *arguments, **options):
@@ -36,13 +40,13 @@ def same(found, truth):
 
 @pytest.fixture(autouse=True)
 def no_unexpected_fallback():
-    with warnings.catch_warnings(action="error", category=loop.FallbackWarning):
+    with warnings.catch_warnings(action="error", category=FallbackWarning):
         yield
 
 
 @pytest.mark.parametrize("options", [{}, {"burn_in": 70, "depth": 150}, {"noise": 0.1}])
 def test_graphs_are_reused_and_see_changed_weights(graphed, options):
-    module = outside.module().to(graphed.device)
+    module = outside.module(cuda_graph=True).to(graphed.device)
     options = DEEP | options | {"seeds": torch.arange(3)}
 
     def check(seed):
@@ -86,7 +90,7 @@ def test_dropout_batch_norm_and_a_state_whose_parts_change_places(graphed):
 
 
 def test_the_gradient_after_replayed_steps_under_autocast(graphed):
-    module = outside.module(depth=90).to(graphed.device)
+    module = outside.module(depth=90, cuda_graph=True).to(graphed.device)
     x, found = outside.running_maxima(3)[0].to(graphed.device), []
     for call in (module, module, lambda x: eagerly(module, x)):
         with torch.autocast(graphed.device):
@@ -96,50 +100,26 @@ def test_the_gradient_after_replayed_steps_under_autocast(graphed):
     assert graphed.replays > 8
 
 
-class Counting(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.calls = 0
-
-    def forward(self, state, x):
-        self.calls += 1
-        return state + x if self.calls < 80 else state - x
+def test_graphs_are_opt_in(graphed, capsys):
+    module = imr_fast.ImR(lambda s, x: print("step") or s + x, torch.clone, start=torch.zeros_like)
+    module(torch.ones(1, device=graphed.device), **DEEP)
+    assert capsys.readouterr().out.count("step") == DEEP["depth"] and not graphed.captures
 
 
-def with_a_global(state, x):
-    global CALLS
-    CALLS = (CALLS + 1) % 101
-    return state + x if CALLS < 80 else state - x
-
-
-def hidden_counter():
-    """An iterator shows nothing of its place."""
-    numbers = iter(range(10**6))
-    return lambda s, x: s + next(numbers)
-
-
-def logging():
-    log = []
-    return lambda s, x: log.append(s) or s + len(log) // 90
-
-
-def late_counter():
-    numbers = itertools.count()
-    return lambda s, x: s + next(numbers) // 90
+def test_a_head_that_takes_the_input_sees_each_batchs(graphed):
+    module = graphed_module(torch.add, lambda s, x: s * x)
+    for value in (1.0, 2.0, 3.0):
+        x = torch.full((1,), value, device=graphed.device)
+        assert module(x, **DEEP).mean_logits == 51 * value**2
+    assert graphed.replays > 24
 
 
 PLANTED = {
-    "item": (lambda: lambda s, x: s + x * (s.sum().item() < 200), "reads a tensor's value"),
-    "if": (lambda: lambda s, x: s + x if s.max() < 80 else s, "reads a tensor's value"),
-    "tolist": (lambda: lambda s, x: s + (s.tolist()[0] < 80), "not be captured|copies between"),
-    "mask": (lambda: lambda s, x: s + s[s < 80].numel(), "shape that depends on values"),
-    "upload": (lambda: lambda s, x: s + s.new_tensor([1.0, 2, 3]), "copies between"),
-    "attribute": (Counting, r"changes state in Python \(step.calls\)"),
-    "global": (lambda: with_a_global, r"\(step.CALLS\)"),
-    "count": (late_counter, r"\(step.numbers\)"),
-    "list": (logging, r"\(step.log\)"),
-    "iterator": (hidden_counter, "same operators and numbers"),
-    "random": (lambda: lambda s, x: s + (random.random() < 0.03), r"\(random\)"),
+    "item": (lambda: lambda s, x: s + x * (s.sum().item() < 200), "not be captured"),
+    "if": (lambda: lambda s, x: s + x if s.max() < 80 else s, "not be captured"),
+    "tolist": (lambda: lambda s, x: s + (s.tolist()[0] < 80), "not be captured"),
+    "mask": (lambda: lambda s, x: s + s[s < 80].numel(), "not be captured"),
+    "random": (lambda: lambda s, x: s + (random.random() < 0.03), "random numbers on the host"),
     "input": (lambda: lambda s, x: s + x.add_(1), "writes to its input"),
 }
 
@@ -153,13 +133,21 @@ def test_what_a_graph_would_get_wrong_runs_eagerly_with_one_warning(graphed, nam
         module = imr_fast.ImR(build(), torch.sin, start=torch.zeros_like, cuda_graph=cuda_graph)
         return [module(torch.ones(3, device=graphed.device), **DEEP).state for _ in range(2)]
 
-    with pytest.warns(loop.FallbackWarning, match=reason) as caught:
+    with pytest.warns(FallbackWarning, match=reason) as caught:
         found = twice(True)
     torch.testing.assert_close(found, twice(False))
     assert len(caught) == 1 and "cuda_graph=False" in str(caught[0].message)
 
 
-def test_a_sum_by_a_kernel_that_no_trace_sees_is_not_taken_twice(monkeypatch):
+def test_a_step_that_counts_its_calls_fails_the_comparison(graphed):
+    numbers = itertools.count()
+    module = graphed_module(lambda s, x: s + next(numbers))
+    with pytest.warns(FallbackWarning, match="gives other results"):
+        module(torch.ones(1, device=graphed.device), **DEEP)
+    assert graphed.replays == 1
+
+
+def test_a_sum_by_a_kernel_that_no_graph_records_is_not_taken_twice(monkeypatch):
     recording.stand_in(monkeypatch)
 
     def add(total, term):
@@ -167,21 +155,21 @@ def test_a_sum_by_a_kernel_that_no_trace_sees_is_not_taken_twice(monkeypatch):
             total.add_(term)
 
     monkeypatch.setattr("imr_fast.engine.module.adder", lambda _: add)
-    module = imr_fast.ImR(torch.add, torch.clone, start=torch.zeros_like)
-    with pytest.warns(loop.FallbackWarning, match="gives other results"):
+    module = graphed_module(torch.add)
+    with pytest.warns(FallbackWarning, match="gives other results"):
         assert module(torch.ones(1), **DEEP).mean_logits == 51
 
 
 def test_tangents_and_a_sparse_input(graphed):
-    module, x = imr_fast.ImR(torch.add, torch.clone), torch.ones(1, 1, device=graphed.device)
+    module, x = graphed_module(torch.add), torch.ones(1, 1, device=graphed.device)
     assert torch.func.jvp(lambda x: module(x, 0 * x, **DEEP).mean_logits, (x,), (x,))[1] == 51
-    with pytest.warns(loop.FallbackWarning, match="sparse"):
+    with pytest.warns(FallbackWarning, match="sparse"):
         assert module(x.to_sparse(), 0 * x, **DEEP).mean_logits == 51
 
 
 def test_a_state_that_grows(graphed):
-    module = imr_fast.ImR(lambda s, x: torch.cat([s, x], 1), lambda s: s.sum(1), start=torch.clone)
-    with pytest.warns(loop.FallbackWarning, match="changes the shape"):
+    module = graphed_module(lambda s, x: torch.cat([s, x], 1), lambda s: s.sum(1), torch.clone)
+    with pytest.warns(FallbackWarning, match="changes the shape"):
         assert module(torch.ones(1, 1, device=graphed.device), **DEEP).last_logits == 102
 
 
@@ -190,8 +178,8 @@ def test_a_replay_that_differs_is_never_used(graphed, monkeypatch):
     monkeypatch.setattr(
         graphs, "capture", lambda work, pool: capture(lambda: (work(), work()), pool)
     )
-    module = imr_fast.ImR(torch.add, torch.clone, start=torch.zeros_like)
-    with pytest.warns(loop.FallbackWarning, match="gives other results"):
+    module = graphed_module(torch.add)
+    with pytest.warns(FallbackWarning, match="gives other results"):
         assert module(torch.ones(1, device=graphed.device), **DEEP).mean_logits == 51
 
 
@@ -201,17 +189,17 @@ def test_the_gpu_is_usable_after_a_failed_capture():
         torch.cuda.current_stream().synchronize()
         return state + x
 
-    module = imr_fast.ImR(step, torch.clone, start=torch.zeros_like)
-    with pytest.warns(loop.FallbackWarning, match="could not be captured"):
+    module = graphed_module(step)
+    with pytest.warns(FallbackWarning, match="could not be captured"):
         assert module(torch.ones(1, device="cuda"), **DEEP).mean_logits == 51
     torch.cuda.empty_cache()
     assert torch.rand(9, device="cuda").std() > 0
 
 
 def test_graphs_go_with_their_model(graphed):
-    module = outside.module().to(graphed.device)
+    module = outside.module(cuda_graph=True).to(graphed.device)
     module(outside.running_maxima(3)[0].to(graphed.device), **DEEP)
-    (stage,) = map(weakref.ref, loop._known[module].stages.values())
+    (stage,) = map(weakref.ref, cuda_graphs._graphs_of[module].stages.values())
     del module
     gc.collect()
     assert graphed.replays and stage() is None

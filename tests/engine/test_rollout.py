@@ -1,5 +1,6 @@
 import copy
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import imr_fast
 from examples import transformer_layer
-from imr_fast.engine.output import Output
+from imr_fast.engine.rollout import Output, plain_inner_loop
 from tests.helpers import assert_same, batch_for, error, gradients, lively_dt, small_eqr
 
 
@@ -96,6 +97,17 @@ def test_equals_algorithm_1_with_dropout_and_buffers(depth, grad_steps, burn_in,
     torch.testing.assert_close(module.state_dict(), plain.state_dict(), rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert not any(part.requires_grad for part in out.state)
+
+
+@pytest.mark.parametrize("grad_steps", [0, 2, 6])
+def test_equals_the_plain_inner_loop(grad_steps):
+    module, x, state = problem()
+    module.eval()
+    mean, last = plain_inner_loop(lambda s: module.step(s, x), module.head, state, 6, grad_steps)
+    truth = gradients(module, Output(mean, None, None, last, "", None))
+    out = module(x, state, depth=6, grad_steps=grad_steps)
+    torch.testing.assert_close((out.mean_logits, out.state), (mean, last))
+    assert_same(gradients(module, replace(out, last_logits=None)), truth, 1e-12)
 
 
 def test_closures_get_gradients_and_their_buffers_update_once():

@@ -4,7 +4,6 @@ import torch
 from torch import nn
 
 import imr_fast
-from imr_fast.engine.readout import Readout
 from imr_fast.engine.trajectory import Trajectory
 from tests import outside
 from tests.helpers import assert_same, gradients
@@ -15,7 +14,7 @@ CLOCK = imr_fast.ImR(lambda s, x: s + x, lambda s: s, start=torch.zeros_like)
 
 def test_rows_keep_their_own_depth_and_burn_in():
     def started(x, steps):
-        trajectory = Trajectory(CLOCK, torch.tensor(x), readout=Readout(2))
+        trajectory = Trajectory(CLOCK, torch.tensor(x), burn_in=2)
         trajectory.advance(steps)
         return trajectory
 

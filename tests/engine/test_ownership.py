@@ -1,0 +1,254 @@
+"""A module owns all that its parts use, from construction."""
+
+import copy
+import functools
+import pickle
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import imr_fast
+from tests import outside
+
+X = torch.linspace(-1, 1, 12).view(3, 4)
+LAYER = FEATURES = None  # each case that uses globals sets them
+
+
+def apply(layer, features, state, x):
+    return layer(state + x @ features).tanh()
+
+
+def with_globals(state, x):
+    return apply(LAYER, FEATURES, state, x)
+
+
+class Holder:
+    def __init__(self, layer, features):
+        self.layer, self.features = layer, features
+
+    def step(self, state, x):
+        return apply(self.layer, self.features, state, x)
+
+    __call__ = step
+
+
+class Unregistered(nn.Module):
+    def __init__(self, layer, features):
+        super().__init__()
+        self.layers, self.features = [layer], features
+
+    def forward(self, state, x):
+        return apply(self.layers[0], self.features, state, x)
+
+
+class ReadsGlobals(nn.Module):
+    def forward(self, state, x):
+        return apply(LAYER, FEATURES, state, x)
+
+
+def through_globals(step):
+    def build(layer, features):
+        globals().update(LAYER=layer, FEATURES=features)
+        return step()
+
+    return build
+
+
+def nested(layer, features):
+    def inner(state, x):
+        return apply(layer, features, state, x)
+
+    return lambda s, x: inner(s, x)
+
+
+def in_containers(layer, features):
+    held = {"layers": [(layer,)], "more": types.SimpleNamespace(features=features)}
+    return lambda s, x: apply(held["layers"][0][0], held["more"].features, s, x)
+
+
+WAYS = {
+    "closure": lambda layer, features: lambda s, x: apply(layer, features, s, x),
+    "nested": nested,
+    "defaults": lambda layer, features: lambda s, x, a=layer, *, b=features: apply(a, b, s, x),
+    "partial": lambda layer, features: functools.partial(apply, layer, features),
+    "containers": in_containers,
+    "method": lambda layer, features: Holder(layer, features).step,
+    "object": Holder,
+    "attributes": Unregistered,
+    "decorated": lambda *held: torch.enable_grad()(nested(*held)),
+    "globals": through_globals(lambda: with_globals),
+    "globals of a module": through_globals(ReadsGlobals),
+}
+every_way = pytest.mark.parametrize("way", WAYS)
+
+
+def build(way):
+    layer = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5))
+    step = WAYS[way](layer, torch.randn(4, 4))
+    return imr_fast.ImR(step, nn.Linear(4, 2), start=torch.zeros_like, depth=3), layer
+
+
+def logits(module, x=X):
+    return module.eval()(x).mean_logits
+
+
+@every_way
+def test_parameters_eval_and_double_reach_what_a_part_uses(way):
+    module, layer = build(way)
+    assert set(layer.parameters()) < set(module.parameters()) and len(module.state_dict()) == 5
+    single = logits(module)
+    assert not layer.training and torch.equal(single, logits(module))
+    torch.testing.assert_close(logits(module.double(), X.double()).float(), single)
+    assert all(tensor.is_meta for tensor in module.to("meta").state_dict().values())
+    assert logits(module, X.double().to("meta")).is_meta
+
+
+@every_way
+@pytest.mark.parametrize("how", ["save", "state_dict", "assign"])
+def test_a_fresh_module_gets_all_of_a_saved_one(way, how):
+    module, _ = build(way)
+    expected, weights = logits(module), copy.deepcopy(module.state_dict())
+    imr_fast.save(module, "saved")
+    fresh, _ = build(way)
+    assert not torch.equal(logits(fresh), expected)
+    if how == "save":
+        imr_fast.load("saved", model=fresh)
+    else:
+        fresh.load_state_dict(weights, assign=how == "assign")
+    assert torch.equal(logits(fresh), expected)
+
+
+@every_way
+def test_a_deep_copy_shares_nothing(way):
+    module, _ = build(way)
+    expected, twin = logits(module), copy.deepcopy(module)
+    assert twin.state_dict().keys() == module.state_dict().keys()
+    for tensor in module.state_dict().values():
+        tensor.zero_()
+    assert torch.equal(logits(twin), expected) and not logits(module).any()
+    logits(twin).sum().backward()
+    assert all(weight.grad is not None for weight in twin.parameters())
+    assert all(weight.grad is None for weight in module.parameters())
+
+
+def test_fixed_random_features_survive_training_and_loading():
+    def model():
+        features, mix = torch.randn(outside.TOKENS, 8), nn.Linear(8, 8)
+        parts = {"encode": lambda x: features[x], "start": torch.zeros_like}
+        return imr_fast.ImR(lambda s, e: (mix(s) + e).tanh(), nn.Linear(8, 8), depth=2, **parts)
+
+    x, _ = outside.running_maxima(20)
+    run = imr_fast.run_training(model=model(), data=(x, x), steps=2, batch=4, evaluate=False)
+    loaded = imr_fast.load(run.folder, model=model())
+    assert torch.equal(logits(loaded, x), logits(run.model, x))
+
+
+def test_keys_are_those_that_release_2_stored():
+    a, b, c, d = (nn.Linear(1, 1, bias=False) for _ in range(4))
+    gain, layers = nn.Parameter(torch.ones(1)), {"first": 2, "second": [b, c]}
+    module = imr_fast.ImR(
+        lambda s, x: gain * layers["second"][0](a(s)),
+        functools.partial(lambda layer, s: layer(s), d),
+        encode=lambda x: a(x),
+        halt=nn.Linear(1, 1, bias=False).forward,
+    )
+    layers = ("encode_a", "step_layers_1", "step_layers_2", "head_args_0", "halt_self")
+    assert list(module.state_dict()) == ["step_gain", *(f"{name}.weight" for name in layers)]
+
+
+def test_a_variable_that_is_assigned_after_construction():
+    module = imr_fast.ImR(lambda s, x: layer(s + x), torch.clone)
+    layer = nn.Linear(4, 4)
+    assert list(module.parameters()) == list(layer.parameters())
+
+
+def test_a_replaced_part_takes_its_weights_with_it():
+    module, layer = build("closure")
+    logits(module)
+    module.step = WAYS["nested"](nn.Linear(4, 4), torch.eye(4))
+    assert set(layer.parameters()).isdisjoint(module.parameters())
+    assert torch.equal(module.state_dict()["step_inner_features"], torch.eye(4))
+
+
+def test_a_cache_that_a_step_fills_is_not_saved():
+    def model():
+        cache = {}
+        step = lambda s, x: s + cache.setdefault(len(x), torch.ones_like(x))  # noqa: E731
+        return imr_fast.ImR(step, nn.Linear(4, 2), start=torch.zeros_like)
+
+    used = model()
+    expected = logits(used)
+    imr_fast.save(used, "saved")
+    assert torch.equal(logits(imr_fast.load("saved", model=model())), expected)
+
+
+class Container(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+        self.loop = imr_fast.ImR(self.step, nn.Linear(4, 2), start=torch.zeros_like)
+
+    def step(self, state, x):
+        return self.layer(state + x).tanh()
+
+
+@pytest.mark.parametrize("first", [repr, nn.Module.state_dict, nn.Module.double, copy.deepcopy])
+def test_a_step_may_be_a_method_of_the_module_that_contains_it(first):
+    net = Container()
+    first(net)
+    keys = ["layer.weight", "layer.bias", "loop.head.weight", "loop.head.bias"]
+    assert list(net.float().state_dict()) == keys
+    twin = copy.deepcopy(net)
+    assert torch.equal(logits(twin.loop), logits(net.loop))
+    twin.layer.weight.data.zero_()
+    assert not torch.equal(logits(twin.loop), logits(net.loop))
+    with pytest.raises(ValueError, match="step_self, which is the module that contains it"):
+        imr_fast.save(net.loop, "saved")
+
+
+@pytest.mark.parametrize(
+    ("features", "kind"),
+    [(np.eye(4, dtype=np.float32), "NumPy"), (2 * torch.eye(4, requires_grad=True), "computed")],
+)
+def test_what_cannot_be_saved_is_refused_by_name(features, kind):
+    module = imr_fast.ImR(lambda s, x: s + x @ torch.as_tensor(features), nn.Linear(4, 2))
+    module(X, X)
+    with pytest.raises(ValueError, match=f"step_features, which is a .*{kind}"):
+        imr_fast.save(module, "saved")
+
+
+def test_what_a_copy_or_a_pickle_would_share_is_refused_by_name():
+    module, _ = build("globals")
+    with pytest.raises(ValueError, match="step_LAYER"):
+        pickle.dumps(module)
+    layer = nn.Linear(4, 4)
+    cached = functools.cache(lambda: layer)
+    with pytest.raises(ValueError, match="share step_cached_layer"):
+        copy.deepcopy(imr_fast.ImR(lambda s, x: cached()(s), torch.clone))
+
+
+def test_a_pickle_keeps_its_plain_tensors_joined():
+    module, _ = build("attributes")
+    twin = pickle.loads(pickle.dumps(module)).double()
+    torch.testing.assert_close(logits(twin, X.double()).float(), logits(module))
+
+
+def test_a_weight_that_the_closure_would_not_see_is_refused():
+    gain = nn.Parameter(torch.ones(1))
+    module = imr_fast.ImR(lambda s, x: gain * s, torch.clone)
+    with pytest.raises(ValueError, match="step_gain was replaced"):
+        torch.func.functional_call(module, {"step_gain": torch.zeros(1)}, (X, X))
+
+
+def test_a_reasoner_of_ones_own_saves_its_plain_tensors():
+    def model():
+        reasoner = outside.Relaxation()
+        reasoner.features = torch.randn(2)
+        return reasoner
+
+    saved = model()
+    imr_fast.save(saved, "saved")
+    assert torch.equal(imr_fast.load("saved", model=model()).features, saved.features)
