@@ -205,9 +205,12 @@ def _attributes(thing: Any) -> dict[str, Any]:
         return slots | getattr(thing, "__dict__", {})
     weights = torch_compat.parameter_table(thing)
     # Pruning and weight normalisation compute a plain `weight` from parameters such as `weight_g`.
-    derived = {name.rpartition("_")[0] for name in weights} if is_library(type(thing)) else set()
-    plain = torch_compat.plain_attributes(thing)
-    plain = {k: v for k, v in plain.items() if k not in derived and k not in _RECORDS}
+    derived = {name.rpartition("_")[0] for name in weights if name.endswith(("_g", "_orig"))}
+    plain = {
+        name: value
+        for name, value in torch_compat.plain_attributes(thing).items()
+        if name not in _RECORDS and not (name in derived and isinstance(value, Tensor))
+    }
     return plain | weights | torch_compat.buffer_table(thing) | torch_compat.child_table(thing)
 
 

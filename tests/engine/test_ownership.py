@@ -103,7 +103,7 @@ def test_parameters_eval_and_double_reach_what_a_part_uses(way):
     assert not layer.training and torch.equal(single, logits(module))
     torch.testing.assert_close(logits(module.double(), X.double()).float(), single)
     assert all(tensor.is_meta for tensor in module.to("meta").state_dict().values())
-    assert logits(module, X.double().to("meta")).is_meta
+    assert module(X.double().to("meta"), grad_steps=None).mean_logits.is_meta
 
 
 @every_way
@@ -155,8 +155,8 @@ def test_keys_are_those_that_release_2_stored():
         encode=lambda x: a(x),
         halt=nn.Linear(1, 1, bias=False).forward,
     )
-    layers = ("encode_a", "step_layers_1", "step_layers_2", "head_args_0", "halt_self")
-    assert list(module.state_dict()) == ["step_gain", *(f"{name}.weight" for name in layers)]
+    names = ("encode_a", "step_layers_1", "step_layers_2", "head_args_0", "halt_self")
+    assert list(module.state_dict()) == ["step_gain", *(f"{name}.weight" for name in names)]
 
 
 def test_a_variable_that_is_assigned_after_construction():
