@@ -26,7 +26,7 @@ from imr_fast.errors import InputError
 
 T = TypeVar("T")
 
-PARTS = ("encode", "start", "step", "head", "halt", "mask")  # of an ImR
+PARTS = ("encode", "start", "step", "head", "halt", "padding_mask")  # of an ImR
 
 # Our records on a model, which are no part of what it computes.
 OWNED = "imr_owned"

@@ -157,7 +157,7 @@ class ImR(OwningModule, Trainable):
         self.start = start
         self.encode = encode
         self.halt = halt
-        self.mask = mask
+        self.padding_mask = mask  # a subclass may well have a `mask` of its own
         self.depth = depth
         self.grad_steps = grad_steps
         self.burn_in = burn_in
@@ -175,7 +175,7 @@ class ImR(OwningModule, Trainable):
         """What the trainer and the evaluator may know about it."""
         return ModelInfo(
             title=type(self).__name__,
-            takes_padding=self.mask is not None,
+            takes_padding=self.padding_mask is not None,
             depth=self.depth,
             grad_steps=self._grad_steps_at(self.depth),
             burn_in=self.burn_in,
@@ -214,6 +214,9 @@ class ImR(OwningModule, Trainable):
         head = closures.find_parameters(self.head)
         return {"head": head, "block": closures.find_parameters(self.step)}
 
+    def _adopt_closures(self) -> None:  # TEMPORARY
+        pass
+
     def _beside_head(self) -> tuple[object, dict[str, Tensor]]:  # TEMPORARY
         return model_identity(self, head=False), {}
 
@@ -237,8 +240,8 @@ class _ImRDynamics(Dynamics):
         self._halt_takes_input = module.halt is not None and takes_input(module.halt)
         self._may_replay = module.cuda_graph
         self._depth = 0  # before the newest update
-        if module.mask is not None:
-            self.mask = _checked_mask(module.mask(x))
+        if module.padding_mask is not None:
+            self.mask = _checked_mask(module.padding_mask(x))
 
         # The seeds always decide a random start. They decide the other parts' draws in eval mode
         # alone: in train mode those are dropout's, and BatchNorm needs the whole batch.
@@ -441,16 +444,16 @@ class _SeededDraws:
         """Return function(*arguments), and leave the global streams as they were."""
         with seeded(0, self._device):
             if part not in self._batch_axes:
-                # Recomputation repeats only what follows, so this trial must leave no trace.
-                is_recomputed = part is _Part.STEP and torch.is_grad_enabled()
                 given = arguments
                 if part is _Part.STEP:  # it may write to the state
                     given = (map_tensors(Tensor.clone, arguments[0]), *arguments[1:])
+                # A recomputation would not repeat this trial, so no checkpoint may see it.
+                is_hidden = part is _Part.STEP and _may_be_recomputed()
                 marks = stream_marks(self._device)
-                with torch.no_grad() if is_recomputed else contextlib.nullcontext():
+                with _keeping_activations() if is_hidden else contextlib.nullcontext():
                     result = function(*given)
                 if not self._note_draws(part, result, marks):
-                    return function(*arguments) if is_recomputed else result
+                    return function(*arguments) if is_hidden else result
 
             batch = (len(self._seeds),)
             stream = depth * len(_Part) + part
@@ -477,6 +480,14 @@ class _SeededDraws:
         self._batch_axes[part] = [t.shape[:1] == rows.shape[:1] for t in tensors_in(result)]
         self.depend_on_depth |= part >= _Part.STEP
         return True
+
+
+def _may_be_recomputed() -> bool:
+    return torch.is_grad_enabled() and not torch_compat.is_transformed()
+
+
+def _keeping_activations() -> contextlib.AbstractContextManager[None]:
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def _first_with_rows(tree: Any) -> Tensor | None:
