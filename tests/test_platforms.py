@@ -95,7 +95,7 @@ def test_a_device_without_float64(monkeypatch):
                 assert all(getattr(t, "dtype", 0) != torch.float64 for t in tree_leaves(out)), func
             return out
 
-    monkeypatch.setattr(devices, "has_float64", lambda _: False, raising=False)
+    monkeypatch.setattr("imr_fast.core.tensors.has_float64", lambda _: False)
     with Narrow():
         run = imr_fast.run_training(TINY, loss="stablemax", backend="reference", steps=1)
         options = {"early_stop": True, "window": 2, "depth": 9, "backend": "reference"}

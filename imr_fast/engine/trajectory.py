@@ -1,7 +1,7 @@
 """Examples in flight. Rollouts, evaluation, solving and training all run on this."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -275,7 +275,7 @@ class Trajectory:
         return mean, dynamics.readout(last.to(total.dtype, copy=True))[0]
 
     def reseed(self, seeds: Tensor) -> "Trajectory":
-        return self._with(replace(self._now(), seeds=self._rows.seeds), self.depths)
+        return self
 
     def unroll(self, plan: Any) -> Any:
         import importlib
