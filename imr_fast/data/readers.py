@@ -323,7 +323,7 @@ def read_npz(path: Path, *, needs_labels: bool) -> Part:
 # Files of any format
 
 MAX_LINE = 65_536
-HEAD_LINES = 200  # that recognition looks at
+HEAD_LINES = 1000  # that recognition looks at
 
 # How a file begins; its kind, or None if it is never read; and its description in messages.
 _BINARY_FILES: tuple[tuple[bytes, str | None, str], ...] = (

@@ -206,7 +206,7 @@ class Collection:
 
     def first(self, limit: int | None) -> "Collection":
         """Keep the first `limit` tasks of each subset."""
-        seen = collections.defaultdict(itertools.count)
+        seen: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
         tasks = [task for task in self.tasks if limit is None or next(seen[task.subset]) < limit]
         return Collection(self.name, tasks, self.tested)
 
@@ -235,13 +235,14 @@ class Collection:
         # As upstream does, training moves all but one of a puzzle's examples about the canvas.
         corners = np.random.default_rng(seed).random((len(places), 2))
         corners[(places == 0) | (split != "train")] = 0
-        canvases = [
+        inputs, labels = [
             _Canvases(pairs, variants, pair_numbers, identifiers, corners, of_outputs=of_outputs)
             for of_outputs in (False, True)
         ]
         names = [variant.name for variant in variants]
         part = Part(
-            *canvases[:2],
+            inputs,
+            labels,
             groups=np.cumsum([0, *map(len, groups)]),
             ignored=0,
             puzzles=Puzzles(identifiers, places, None, len(names), names),

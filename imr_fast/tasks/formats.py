@@ -88,7 +88,7 @@ FORMATS = (
     _mazes("a table of mazes", mazes.is_table, mazes.from_table),
     _mazes("a picture of a maze", _is("picture"), mazes.from_picture),
     Format("a map of MovingAI's", MAZES, mazes.is_map, mazes.refuse_map),
-    Format("a folder of maze images", MAZES, mazes.is_image_folder, mazes.read_images),
+    Format("a folder of maze images", ANY, mazes.is_image_folder, mazes.read_images),
     ARC_JSON,
     Format(
         "easy-to-hard's prefix sums",

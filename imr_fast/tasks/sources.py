@@ -32,7 +32,7 @@ from imr_fast.tasks.builtin import RuledTask
 from imr_fast.tasks.mazes import io as maze_io
 from imr_fast.tasks.mazes import task as mazes
 from imr_fast.tasks.sudoku import io as sudoku_io
-from imr_fast.tasks.sudoku.task import NanoTrmSudoku, Sudoku, sudoku_set
+from imr_fast.tasks.sudoku.task import BOXES, NanoTrmSudoku, Sudoku, sudoku_set
 
 Source = str | os.PathLike[str]
 
@@ -190,14 +190,14 @@ def files_of(root: Path) -> list[Path]:
     folder = Document.open(root)
     found = [path for split in SPLITS for path in _split_in(root, split)]
     found += [path for file in arc.task_files(folder) for path in files_of(file.path)]
-    patterns = ("inputs.npy", "solutions.npy", "*__*.npy", "*_data.pth", "*_targets.pth")
-    patterns += ("dataset.json", "identifiers.json", "test_puzzles.json")
+    patterns = ["inputs.npy", "solutions.npy", "*__*.npy", "*_data.pth", "*_targets.pth"]
+    patterns += ["dataset.json", "identifiers.json", "test_puzzles.json"]
     return found + [
         path for each in (root, *found) for name in patterns for path in each.glob(name)
     ]
 
 
-def _read(source: Source, request: Request, subject: str | None) -> DataSet:
+def _read(source: Source, request: Request, consumer: "_Consumer") -> DataSet:
     """Read one split of a name or a path, as it is stored."""
     named = as_name(source)
     documents = [] if named else [Document.open(place_of(source))]
@@ -216,10 +216,20 @@ def _read(source: Source, request: Request, subject: str | None) -> DataSet:
                 f"({', '.join(path.name for path in paths)}); name the one to read"
             )
         documents = list(map(Document.open, paths))
-    return formats.read(formats.recognise(documents[0], subject), documents, request)
+    found = formats.recognise(documents[0], consumer.subject)
+    return _read_format(found, documents, request, consumer)
 
 
 # Fitting data to a model
+
+_SUBJECTS = {
+    Sudoku.name: formats.SUDOKU,
+    NanoTrmSudoku.name: formats.SUDOKU,
+    mazes.MazeTokens.name: formats.MAZES,
+    mazes.MazeImages.name: formats.MAZES,
+    prefix_sums.PrefixSums.name: formats.PREFIX_SUMS,
+}
+_CHANNELS = {2: 1, 3: 3}  # of Deep Thinking's inputs, by their number of axes
 
 
 @dataclass(frozen=True)
@@ -238,35 +248,66 @@ class _Consumer:
 
     @property
     def subject(self) -> str | None:
-        """What the model is for, by its task or else by its inputs."""
+        """What the model is for, by its task, or else by the inputs that it takes."""
         info = self.info
-        if self.task in (Sudoku.name, NanoTrmSudoku.name):
-            return formats.SUDOKU
-        if self.task == mazes.MazeTokens.name or info.input_axes == 3:
-            return formats.MAZES
-        if info.input_axes == 2:
-            return formats.PREFIX_SUMS
-        if info.vocab_size == arc.TOKENS and (info.puzzle_embeddings > 1 or info.cells == 900):
+        if self.task in _SUBJECTS:
+            return _SUBJECTS[self.task]
+        if info.input_axes in _CHANNELS:
+            return formats.MAZES if info.input_axes == 3 else formats.PREFIX_SUMS
+        if info.vocab_size == arc.TOKENS and info.takes_puzzle_identifiers:
             return formats.ARC
-        if self.task is not None:
-            return None
-        if info.vocab_size == mazes.TOKENS and info.cells != 16:
+        if self.task is None and info.vocab_size == mazes.TOKENS and info.cells != 16:
             return formats.MAZES
-        return formats.SUDOKU if info.vocab_size in (6, 8, 11) else None
+        if self.task is None and info.vocab_size in [side + 2 for side in BOXES]:
+            return formats.SUDOKU
+        return None
+
+    def takes(self, data: DataSet, shape: tuple[int, ...]) -> bool:
+        """Tell whether the model can run on inputs of this shape, and is for their task."""
+        info = self.info
+        subjects = {_SUBJECTS.get(self.task or ""), _SUBJECTS.get(data.task or "")} - {None}
+        return (
+            len(subjects) < 2
+            and info.input_axes in (None, len(shape))
+            and _CHANNELS.get(info.input_axes or 0) in (None, *shape[:1])
+            and (info.cells is None or shape == (info.cells,))
+            and (info.vocab_size is None or data.classes in (None, info.vocab_size))
+        )
+
+    def refusal(self, name: str, seen: str) -> InputError:
+        """Return the error for data that is for another model. `seen` names its format."""
+        info = self.info
+        facts = [f"is for {self.subject}"] if self.subject else []
+        if info.vocab_size:
+            cells = f" and {info.cells} cells" if info.cells else ""
+            facts.append(f"takes {info.vocab_size} tokens{cells}")
+        cause = " and ".join(facts) or "takes other inputs"
+        return InputError(f"{name}: is {seen}, which this model does not solve; it {cause}")
+
+
+def _read_format(
+    found: formats.Format, documents: list[Document], request: Request, consumer: _Consumer
+) -> DataSet:
+    try:
+        return formats.read(found, documents, request)
+    except InputError as error:
+        # Whatever else is wrong with a file for another task, that is the first thing to know.
+        if consumer.subject is None or found.subject in (formats.ANY, consumer.subject):
+            raise
+        raise consumer.refusal(documents[0].name, found.title) from error
 
 
 def _sudoku_task(data: DataSet, consumer: _Consumer) -> Sudoku | None:
     """Return the tokens that this data is to have if it is Sudoku, or None to leave it as it is."""
     vocab_size = consumer.info.vocab_size
-    if data.task not in (None, Sudoku.name) or consumer.info.puzzle_embeddings > 1:
-        return None
-    if vocab_size is not None and vocab_size == data.classes:
+    is_in_its_tokens = vocab_size is not None and vocab_size == data.classes
+    if is_in_its_tokens or data.task not in (None, Sudoku.name):
         return None
     side = math.isqrt(math.prod(data.parts[0].inputs.shape[1:]))
-    has_extra_token = vocab_size == side + 3 and consumer.task is None
+    has_extra_token = vocab_size == side + 3 and consumer.task is None and consumer.subject is None
     if consumer.task == NanoTrmSudoku.name or has_extra_token:
         return NanoTrmSudoku()
-    if data.task is not None:
+    if data.task == Sudoku.name:
         return None
     is_undecided = consumer.is_new and consumer.task is None
     # Without a sign that it is for Sudoku, a user's own model takes digits as they are.
@@ -275,52 +316,23 @@ def _sudoku_task(data: DataSet, consumer: _Consumer) -> Sudoku | None:
 
 
 def _for_model(data: DataSet, consumer: _Consumer, *, has_labels: bool) -> DataSet:
-    if isinstance(data.parts[0].form, maze_io.MazeForm) and data.parts[0].size is None:
+    """Encode the data as the model takes it, or refuse it by the name of its format."""
+    if maze_io.is_unfinished(data):
         data = maze_io.for_model(data, consumer.info, has_labels=has_labels)
     elif task := _sudoku_task(data, consumer):
         data = sudoku_io.in_tokens(data, task, has_labels=has_labels) or data
-    if data.format is not None:
-        _check_fits(data, consumer)
-    return data
-
-
-def _check_fits(data: DataSet, consumer: _Consumer) -> None:
-    """Refuse a file that is for another model, by the name of its format."""
-    info = consumer.info
-    subjects = {Sudoku.name: formats.SUDOKU, mazes.MazeTokens.name: formats.MAZES}
-    subject = subjects.get(data.task or "")
-    is_for_other = consumer.task in subjects and subject not in (None, consumer.subject)
     for part in data.parts:
-        if not isinstance(part.inputs[:1], np.ndarray):
+        if part.labels is None or not isinstance(part.inputs[:1], np.ndarray):
             continue
         shape = tuple(part.inputs.shape[1:])
-        if consumer.subject == formats.SUDOKU and data.task is None and shape[:1] != (900,):
+        if consumer.task == Sudoku.name and data.task is None and data.classes is None:
             sudoku_io.refuse_larger(math.prod(shape), data.name)
-        if (
-            is_for_other
-            or info.input_axes not in (None, len(shape))
-            or (info.cells is not None and shape != (info.cells,))
-            or (None not in (info.vocab_size, data.classes) and info.vocab_size != data.classes)
-        ):
-            seen = f"{shape[0]} cells" if len(shape) == 1 else f"inputs of shape {shape}"
-            seen = f"{data.classes} tokens and {seen}" if data.classes and len(shape) == 1 else seen
-            raise InputError(
-                f"{data.name}: is {data.format}, with {seen}, which this model does not solve; "
-                f"{_what_it_takes(consumer)}"
-            )
-
-
-def _what_it_takes(consumer: _Consumer) -> str:
-    info = consumer.info
-    inputs = {2: "sequences of shape (1, length)", 3: "images of shape (3, H, W)"}
-    takes = inputs.get(info.input_axes or 0, "other inputs")
-    if info.vocab_size is not None:
-        takes = f"{info.vocab_size} tokens" + (f" and {info.cells} cells" if info.cells else "")
-    return (
-        f"it is for {consumer.subject}, and takes {takes}"
-        if consumer.subject
-        else f"it takes {takes}"
-    )
+        if data.format and not consumer.takes(data, shape):
+            seen = f"inputs of shape {shape}"
+            if len(shape) == 1:
+                seen = f"{data.classes} tokens and " * bool(data.classes) + f"{shape[0]} cells"
+            raise consumer.refusal(data.name, f"{data.format}, with {seen}")
+    return data
 
 
 def _load(source: Any, request: Request, model: Any, task: Task | None) -> DataSet:
@@ -329,7 +341,7 @@ def _load(source: Any, request: Request, model: Any, task: Task | None) -> DataS
     consumer = _Consumer.of(model, task)
     if isinstance(source, str | os.PathLike):
         split = next((s for s in SPLITS if request.split in _SPLIT_NAMES[s]), request.split)
-        data = _read(source, dataclasses.replace(request, split=split), consumer.subject)
+        data = _read(source, dataclasses.replace(request, split=split), consumer)
         data = dataclasses.replace(data, name=str(source))
     elif request.samples:
         data = from_memory(source).sampled(request.limit)
@@ -449,7 +461,7 @@ def puzzles_for(source: str, model: Any) -> tuple[RuledTask, list[Puzzle]]:
     found = formats.recognise(document, consumer.subject)
     if found is formats.NPY and consumer.subject == formats.MAZES:
         found = formats.MAZE_ARRAY
-    data = formats.read(found, [document], Request(needs_labels=False))
+    data = _read_format(found, [document], Request(needs_labels=False), consumer)
     data = _for_model(data, consumer, has_labels=False)
     task = tasks.TASKS[data.task or "classes"]()
     if isinstance(task, Sudoku):

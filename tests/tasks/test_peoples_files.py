@@ -92,6 +92,9 @@ RELATIVES = {
     "grids": "".join(f"Puzzle\n{lines(p)}\nSolution:\n{lines(a)}\n" for p, a in PAIRS),
     "sdk": "".join(f"[Puzzle]\n{lines(p)}[Solution]\n{lines(a)}[Hard]\n" for p, a in PAIRS),
     "numbered": "".join(f"#{n},{p},{a}\n# {p},{a}\n" for n, (p, a) in enumerate(PAIRS)),
+    "a count first": "3\n" + "".join(f"{p},{a}\n" for p, a in PAIRS),
+    "the answer first": json.dumps([{"solution": a, "initial_board": p} for p, a in PAIRS]),
+    "other numbers": json.dumps({"ids": list(range(100, 130)), "time": 10**18, "all": PAIRS}),
     "a hash between": "".join(f"{p},Daily #2,{a}\n" for p, a in PAIRS),
 }
 
@@ -175,6 +178,9 @@ def test_mazes(name):
         "+  +--+\n|  |  |\n+  +  +\n|     |\n+--+  +",
         "+-+-+\n|S| |\n+ + +\n|  E|\n+-+-+",
         "# ###\n# # #\n# # #\n#    \n#####",
+        "# # # # #\n# S # . #\n# . # . #\n# . . G #\n# # # # #",
+        "5 5 6\n  #####\n  #S# #\n  # # #\n  #  G#\n  #####\nLength: 4",
+        "question\n######S# ## # ##  G######",
     ],
 )
 def test_other_drawings_of_a_maze(text):

@@ -104,7 +104,7 @@ def is_drawing(document: Document) -> bool:
     rows = [line for line in lines if _is_row(line)]
     has_end = any(re.search(r"[#█. ][SGE]|[SGE][#█.]", row.strip()) for row in rows)
     corridors = sum(bool(re.search("[#█].*[^#█].*[#█]", row)) for row in rows)
-    return (has_end and len(rows) > len(lines) // 4) or corridors >= 3
+    return has_end or corridors >= 3
 
 
 def _without_posts(block: list[Line]) -> list[Line]:
@@ -128,11 +128,14 @@ def _without_posts(block: list[Line]) -> list[Line]:
     return lines
 
 
-def _is_title(line: str) -> bool:
-    """Tell a title from a row with a stray symbol: it has a word, or a number after one mark."""
-    words = re.findall(r"[^\W\d_]{3,}", line)
-    has_word = any(not set(word) <= _TOKENS.keys() for word in words)
-    return has_word or bool(re.fullmatch(r"\s*(#|//)? *\d+[.:)]?\s*", line))
+def _is_title(line: str, width: int) -> bool:
+    """Tell a title from a row with a stray symbol, which must never be dropped."""
+    line = line.rstrip()
+    words = [word for word in re.findall(r"[^\W_]+", line) if not set(word) <= _TOKENS.keys()]
+    if not words or (len(line) == width and line[-1] in "#█"):
+        return False
+    is_without_walls = not re.search("[#█.]", line.lstrip("#").replace(". ", ""))
+    return max(map(len, words)) >= 3 or (is_without_walls and len(line) != width)
 
 
 def _grid(block: list[Line], name: str) -> np.ndarray:
@@ -140,6 +143,8 @@ def _grid(block: list[Line], name: str) -> np.ndarray:
     block = _without_posts(block)
     indent = min(len(line) - len(line.lstrip()) for _, line in block)
     block = [(number, line[indent:]) for number, line in block]
+    if not any(line[1::2].strip() for _, line in block):  # a space follows each cell
+        block = [(number, line[::2]) for number, line in block]
     width = max(len(line.rstrip()) for _, line in block)
     is_walled = all(line.rstrip()[-1] in "#█" for _, line in block)
     rows = []
@@ -164,7 +169,8 @@ def from_drawings(document: Document) -> Iterator[Entry]:
     """Read mazes with empty lines between them. A title or comment may stand above or below one."""
     for is_filled, group in itertools.groupby(document.lines(), lambda line: bool(line[1].strip())):
         block = list(itertools.islice(group, 2 * MAX_SIZE)) if is_filled else []
-        rows = [place for place, (_, line) in enumerate(block) if not _is_title(line)]
+        width = max((len(line.rstrip()) for _, line in block if _is_row(line)), default=0)
+        rows = [place for place, (_, line) in enumerate(block) if not _is_title(line, width)]
         if rows:
             block = block[rows[0] : rows[-1] + 1]
             yield _entry(f"{document.name}, line {block[0][0]}", _grid(block, document.name))
@@ -196,22 +202,27 @@ def _field_rows(value: Any) -> list[str] | None:
         return None
     if "\n" in value:
         return value.strip("\n").split("\n")
-    side = math.isqrt(len(value) - 1) + 1
-    return [value[first : first + side] for first in range(0, len(value), side)]
+    # A space is an open cell, unless it stands around a field that is a square without it.
+    for cells in (value, value.removeprefix(" "), value.strip()):
+        side = math.isqrt(len(cells))
+        if side * side == len(cells):
+            return [cells[first : first + side] for first in range(0, len(cells), side)]
+    return [value, ""]  # rows of unequal length, which are refused
 
 
 def _table_records(document: Document) -> Iterator[Record]:
-    header: list[str] = []
+    columns = 0
     for number, line in document.table_lines():
         where = f"{document.name}, line {number}"
         with naming(where):
             fields = split_fields(line)[0]
-        if any(map(_field_rows, fields)):
+        has_maze = any(map(_field_rows, fields))
+        if has_maze or any(map(is_input_name, fields)):
+            columns = len(fields)
+        elif len(fields) == columns and sum(map(bool, fields)) > 1:
+            raise InputError(f"{where}: holds no maze, as the rows beside it do")
+        if has_maze:
             yield where, dict(enumerate(fields))
-        elif any(map(is_input_name, fields)):
-            header = fields
-        elif len(fields) == len(header) and all(fields):
-            yield where, {}
 
 
 def _mazes_in(value: Any) -> Iterator[list[list[str]]]:
@@ -232,7 +243,10 @@ def is_table(document: Document) -> bool:
         with contextlib.suppress(InputError):
             lines = itertools.islice(document.table_lines(), 10)
             rows = [split_fields(line)[0] for _, line in lines]
-            records = [dict(enumerate(fields)) for fields in rows if len(fields) > 1]
+            # A lone field is a drawing's row, unless each has its own start and goal.
+            lone = [fields[0] for fields in rows if len(fields) == 1 and "#" in fields[0]]
+            are_whole = all(len(text) >= 25 and "S" in text and "G" in text for text in lone)
+            records = [dict(enumerate(fields)) for fields in rows if len(fields) > 1 or are_whole]
     grids = (rows for record in records for fields in _mazes_in(record) for rows in fields)
     return any(re.search("[SGE]", "".join(rows)) for rows in itertools.islice(grids, 10))
 
@@ -257,7 +271,9 @@ def _field_entry(where: str, rows: list[str]) -> Entry:
     if stray:
         raise InputError(f"{where}: {stray!r} is none of #, space, ., S, G, E, o")
     if len(set(map(len, rows))) > 1:
-        raise InputError(f"{where}: wrong length: {len(cells)} cells make no grid of equal rows")
+        raise InputError(
+            f"{where}: wrong length: {len(cells)} cells make no square, or no equal rows"
+        )
     tokens = np.array([_TOKENS[symbol] for symbol in cells], np.uint8)
     return _entry(where, tokens.reshape(len(rows), -1))
 
@@ -367,6 +383,11 @@ def read(
     if not parts:
         raise InputError(f"{documents[0].name}: holds no maze")
     return DataSet(documents[0].name, MazeTokens.name, TOKENS, parts)
+
+
+def is_unfinished(data: DataSet) -> bool:
+    """Tell whether this is what `read` returns."""
+    return isinstance(data.parts[0].form, MazeForm) and data.parts[0].size is None
 
 
 def for_model(data: DataSet, info: ModelInfo, *, has_labels: bool) -> DataSet:

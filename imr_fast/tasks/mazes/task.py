@@ -121,8 +121,8 @@ def from_tokens(tokens: np.ndarray) -> Maze:
         places = np.argwhere(tokens == token).tolist()
         if len(places) != 1:
             raise InputError(f"a maze needs exactly one {name}, and this has {len(places)}")
-        ends.append(tuple(places[0]))
-    return Maze(tokens > WALL, *ends)
+        ends.append((places[0][0], places[0][1]))
+    return Maze(tokens > WALL, ends[0], ends[1])
 
 
 def with_ends_at_gaps(tokens: np.ndarray) -> np.ndarray:
@@ -213,7 +213,8 @@ class _MazeTask(RuledTask):
     def traits(self, x: Tensor) -> dict[str, list[Any]]:
         tokens = self._tokens(x.numpy())
         degrees = (_count_neighbours(tokens > WALL) * (tokens == START)).sum((1, 2))
-        return {"start_degree": np.where(_are_mazes(tokens), degrees.astype(object), None).tolist()}
+        pairs = zip(degrees.tolist(), _are_mazes(tokens), strict=True)
+        return {"start_degree": [degree if is_maze else None for degree, is_maze in pairs]}
 
 
 class MazeTokens(_MazeTask):

@@ -168,8 +168,8 @@ def _cell_by_cell(fields: list[str], lengths: Iterable[int]) -> str | None:
     """Return the cells of a spreadsheet's row that has one in each column, and blanks empty."""
     if len(fields) - 1 in lengths and not fields[-1]:  # a delimiter ends the line
         fields = fields[:-1]
-    if len(fields) in lengths and all(len(field) <= 1 for field in fields):
-        return "".join(field or "." for field in fields)
+    if len(fields) in lengths and all(re.fullmatch(r".?|\d\.0", field) for field in fields):
+        return "".join(field[:1] or "." for field in fields)  # pandas writes 5 as 5.0
     return None
 
 
@@ -239,7 +239,7 @@ class _TextReader:
         entry = self._whole_puzzle(where, fields, delimiter)
         row = None if entry else _grid_row(fields)
         if row is None:
-            self.check_no_grid_is_open()
+            self.check_no_grid_is_open(f"line {number} is no row of it")
             return entry  # or else it is a title
         return self._add_row(where, row)
 
@@ -270,7 +270,7 @@ class _TextReader:
         texts = fields + [""] * (len(names) - len(fields))
         puzzle, answer = _pick_columns(texts, names)
         lost = next(filter(_SCIENTIFIC.fullmatch, fields), None)
-        if lost and answer is None:
+        if lost and (answer is None or lost in (texts[puzzle or 0], texts[answer])):
             raise InputError(
                 f"{where}: a spreadsheet turned the digits into the number {lost}, and they are "
                 "lost; import the column as text, and export it again"
@@ -299,10 +299,11 @@ class _TextReader:
         rows, self._rows = self._rows, []
         return Entry(self._first_row, "".join(rows))
 
-    def check_no_grid_is_open(self) -> None:
+    def check_no_grid_is_open(self, cause: str) -> None:
         if self._rows:
             raise InputError(
-                f"{self._first_row}: this grid has {len(self._rows)} rows, not {len(self._rows[0])}"
+                f"{self._first_row}: this grid has {len(self._rows)} rows, not "
+                f"{len(self._rows[0])}: {cause}"
             )
 
 
@@ -327,8 +328,11 @@ def from_text(document: Document) -> Iterator[Entry]:
     if larger := _larger_grid(document):
         refuse_larger(larger[1], f"{document.name}, line {larger[0]}")
     reader = _TextReader(document.name)
-    yield from filter(None, itertools.starmap(reader.read, document.table_lines()))
-    reader.check_no_grid_is_open()
+    lines = document.table_lines()
+    if re.match(rf"\d{{1,8}}\n{_WHOLE_GRID}", "\n".join(line for _, line in document.head[:2])):
+        next(lines)  # the number of puzzles that follow
+    yield from filter(None, itertools.starmap(reader.read, lines))
+    reader.check_no_grid_is_open("the file ends")
 
 
 # JSON, Parquet and XML
@@ -351,9 +355,11 @@ def _grid_text(value: Any) -> str | None:
     text = "".join(cells)
     if math.sqrt(len(cells)) in LARGER_SIDES and max(map(len, cells)) <= 2:
         return "".join(cell[0] for cell in cells)  # only its length matters now
-    if not _resembles_grid(text):
+    widths = list(map(len, cells))
+    are_rows = widths[0] in BOXES and abs(len(cells) - widths[0]) <= 1
+    if not (_resembles_grid(text) and (are_rows or 2 * widths.count(1) > len(cells))):
         return None
-    return text if len(set(map(len, cells))) == 1 else ",".join(cells)
+    return text if len(set(widths)) == 1 else ",".join(cells)
 
 
 def _are_larger_rows(rows: list[list[Any]]) -> bool:
@@ -401,7 +407,8 @@ def _entries_of_record(record: dict[str, Any], where: str) -> Iterator[Entry]:
     names = list(fields)
     texts = [grids[0][1] if grids else "" for grids in fields.values()]
     puzzle, answer = _pick_columns(texts, names)
-    if puzzle is not None and not is_input_name(names[puzzle]):
+    is_answered = answer is not None and is_answer_name(names[answer])
+    if puzzle is not None and not (is_answered or is_input_name(names[puzzle])):
         puzzle = None
     elsewhere = [
         entry
