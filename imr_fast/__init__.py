@@ -2,11 +2,11 @@
 
 from imr_fast.checkpoints.loading import load
 from imr_fast.checkpoints.own import save
-from imr_fast.core.model import Dynamics, Reasoner
+from imr_fast.core.model import Dynamics, ModelInfo, Reasoner
 from imr_fast.core.task import Task
+from imr_fast.engine.lyapunov import lyapunov
 from imr_fast.engine.module import ImR
 from imr_fast.engine.rollout import rollout
-from imr_fast.engine.tangents import lyapunov
 from imr_fast.evaluation.run import run_evaluation
 from imr_fast.models.deep_thinking import DeepThinking
 from imr_fast.models.eqr import EqR
@@ -24,6 +24,7 @@ __all__ = [
     "Dynamics",
     "EqR",
     "ImR",
+    "ModelInfo",
     "Reasoner",
     "Task",
     "compare",
