@@ -21,8 +21,7 @@ from torch import Tensor, nn
 from imr_fast.core.model import Dynamics, ModelInfo, Role, Trainable, provenance_of, trainable
 from imr_fast.core.noise import Noise, plain_normal
 from imr_fast.core.tensors import accumulate_dtype, can_read
-from imr_fast.engine.output import Output
-from imr_fast.engine.rollout import check_depths, rollout
+from imr_fast.engine.rollout import Output, check_depths, rollout
 from imr_fast.errors import InputError, check_count, check_number
 
 PADDING = -1  # stands in x where a sequence has no token
