@@ -33,10 +33,11 @@ OWNED = "imr_owned"
 PROVENANCE = "imr_provenance"
 _RECORDS = (OWNED, PROVENANCE, "model_info", "_trained_on")  # TEMPORARY: the last
 
-# The code of these packages holds no weights of a user's, so it is not searched.
-_LIBRARIES = {"torch", "numpy", "triton", "transformers", "imr_fast", *sys.stdlib_module_names}
+# Of these packages' objects, only modules and decorators hold anything of a user's.
+_FRAMEWORKS = {"torch", "numpy", "triton", "transformers", "imr_fast", *sys.stdlib_module_names}
+_DEFINED_IN_PYTHON = 1 << 9  # among a class's flags
 _CONTAINERS = (list, tuple, collections.deque, dict, set, frozenset)
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, torch.distributions.Distribution)
 
 
 class Found(NamedTuple):
@@ -56,9 +57,25 @@ class _Link(NamedTuple):
 
 
 def is_library(thing: Any) -> bool:
-    """Tell whether a function or a class is a known library's, and not the user's."""
-    package = str(getattr(thing, "__module__", "")).partition(".")[0]
-    return package in _LIBRARIES and package != "__main__"
+    """Tell whether a function, a class or a Python module is an installed library's.
+
+    Such code's global variables and class members are not the user's, and are not searched.
+    """
+    package = _package_of(thing)
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package in _FRAMEWORKS or "site-packages" in file or "dist-packages" in file
+
+
+def _package_of(thing: Any) -> str:
+    if isinstance(thing, types.ModuleType):
+        name = thing.__name__
+    elif isinstance(thing, types.FunctionType):  # whose __module__ a decorator may have set
+        name = thing.__globals__.get("__name__")
+    else:
+        name = thing.__module__
+        if name == "builtins" and thing.__flags__ & _DEFINED_IN_PYTHON:  # by exec, in no module
+            name = ""
+    return str(name).partition(".")[0]
 
 
 def walk(
@@ -124,10 +141,18 @@ def _links(thing: Any, *, is_root: bool = False) -> list[_Link]:
         return [_Link("", thing.__func__)]
     if isinstance(thing, property):
         return [_Link("", thing.fget)]
-    if isinstance(thing, (nn.Module, *_NAMESPACES)) or not is_library(type(thing)):
+    if _may_hold_weights(thing):
         return [*(_Link(*pair) for pair in _attributes(thing).items()), _Link("", type(thing))]
     is_wrapper = callable(thing) and "__wrapped__" in getattr(thing, "__dict__", ())
     return [_Link("", thing.__wrapped__)] if is_wrapper else []
+
+
+def _may_hold_weights(thing: Any) -> bool:
+    if isinstance(thing, (nn.Module, *_NAMESPACES)) or not is_library(type(thing)):
+        return True
+    # An installed package may define a step or its settings, but its loggers are not searched.
+    is_part = callable(thing) or dataclasses.is_dataclass(thing)
+    return is_part and _package_of(type(thing)) not in _FRAMEWORKS
 
 
 def _partial_links(partial: functools.partial[Any]) -> list[_Link]:
@@ -142,12 +167,14 @@ def _partial_links(partial: functools.partial[Any]) -> list[_Link]:
 
 def _function_links(function: types.FunctionType) -> list[_Link]:
     cells = _cells(function)
-    if function.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES - {"__main__"}:
+    if _package_of(function) in _FRAMEWORKS:
         # A decorator's wrapper. It leaves no mark in the names.
         return [_Link("", content) for content in cells.values() if callable(content)]
     links = [_Link(*cell) for cell in cells.items()]
     links += [_Link(*pair) for pair in (function.__kwdefaults__ or {}).items()]
     links.append(_Link("defaults", function.__defaults__))
+    if is_library(function):
+        return sorted(links, key=lambda link: link.name)
     global_names, attribute_names = _names_in(function.__code__)
     for name in global_names & function.__globals__.keys():
         links.append(_Link(name, function.__globals__[name], is_global=True))
@@ -159,7 +186,7 @@ def _function_links(function: types.FunctionType) -> list[_Link]:
 
 
 def _is_users_package(thing: Any) -> bool:
-    return isinstance(thing, types.ModuleType) and thing.__name__.split(".")[0] not in _LIBRARIES
+    return isinstance(thing, types.ModuleType) and not is_library(thing)
 
 
 def _cells(function: types.FunctionType) -> dict[str, Any]:
@@ -203,7 +230,10 @@ def _attributes(thing: Any) -> dict[str, Any]:
     if not isinstance(thing, nn.Module):
         slots = {name: getattr(thing, name, None) for name in getattr(type(thing), "__slots__", ())}
         return slots | getattr(thing, "__dict__", {})
-    weights = torch_compat.parameter_table(thing)
+    children = dict(torch_compat.child_table(thing).items())
+    if torch_compat.uncompiled(thing) is not thing:
+        return children
+    weights = _own_tensors(thing)
     # Pruning and weight normalisation compute a plain `weight` from parameters such as `weight_g`.
     derived = {name.rpartition("_")[0] for name in weights if name.endswith(("_g", "_orig"))}
     plain = {
@@ -211,7 +241,7 @@ def _attributes(thing: Any) -> dict[str, Any]:
         for name, value in torch_compat.plain_attributes(thing).items()
         if name not in _RECORDS and not (name in derived and isinstance(value, Tensor))
     }
-    return plain | weights | torch_compat.buffer_table(thing) | torch_compat.child_table(thing)
+    return plain | weights | children
 
 
 def find_modules(*roots: Any, enter_modules: bool = True) -> list[nn.Module]:
@@ -250,7 +280,8 @@ class Owned:
 
 def owned_by(model: object) -> Owned:
     """Return the model's record, which is empty before `adopt`."""
-    return getattr(model, OWNED, None) or Owned()
+    record = vars(model).get(OWNED) if isinstance(model, nn.Module) else None
+    return record or Owned()
 
 
 def members_of(model: object) -> dict[str, Any]:
@@ -325,7 +356,8 @@ def _why_unsaveable(thing: Any) -> str | None:
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Any]:
-    return torch_compat.parameter_table(module) | torch_compat.buffer_table(module)
+    tables = (torch_compat.parameter_table(module), torch_compat.buffer_table(module))
+    return {name: tensor for table in tables for name, tensor in table.items()}
 
 
 def _registered(root: Any) -> dict[int, Any]:
@@ -388,12 +420,13 @@ def check_joined(module: nn.Module) -> None:
         registered = _table_for(module, used).get(name)
         if registered is used:
             continue
-        is_buffer = type(used) is Tensor and type(registered) is Tensor
-        if not (is_buffer and (torch_compat.is_transformed() or registered.is_set_to(used))):
-            raise InputError(
-                f"{name} was replaced in the module, but the function that closes over it still "
-                "uses the old one; change it in place, or make that part an nn.Module"
-            )
+        is_buffer = isinstance(registered, Tensor) and not isinstance(used, nn.Parameter)
+        if is_buffer and (torch_compat.is_transformed() or used.is_set_to(registered)):
+            continue  # as functional_call lends it back from a state dict
+        raise InputError(
+            f"{name} was replaced in the module, but the function that closes over it still "
+            "uses the old one; change it in place, or make that part an nn.Module"
+        )
 
 
 def caches_of(model: object) -> list[Tensor]:
@@ -457,7 +490,7 @@ class CodeCopier:
         return twin
 
     def _leading_globals(self, function: types.FunctionType) -> list[str]:
-        names, _ = _names_in(function.__code__)
+        names = () if is_library(function) else _names_in(function.__code__)[0]
         return [name for name in names if id(function.__globals__.get(name)) in self._leading]
 
     def _copied(self, thing: Any) -> Any:

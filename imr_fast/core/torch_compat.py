@@ -56,8 +56,8 @@ def bytes_of(tensor: Tensor) -> bytes:
 
 
 def tensor_version(tensor: Tensor) -> int:
-    """Return a counter that rises with each write in place. Inference tensors have none."""
-    return 0 if tensor.is_inference() else tensor._version
+    """Return the count of a tensor's writes in place. Lazy and inference tensors have none."""
+    return 0 if nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -70,7 +70,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def foreach_add_(targets: Sequence[Tensor], terms: Sequence[Tensor] | float) -> None:
     """Add each term, or one number, to its target in place."""
-    torch._foreach_add_(targets, terms)  # type: ignore[arg-type]
+    torch._foreach_add_(targets, terms)  # type: ignore[call-overload]
 
 
 def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -114,7 +114,8 @@ def uncompiled(module: Any) -> Any:
     """Return the module within torch.compile's wrapper. Anything else is returned as it is."""
     if not isinstance(module, nn.Module):
         return module
-    return dict(module.named_children()).get("_orig_mod", module)
+    children = child_table(module)
+    return children["_orig_mod"] if "_orig_mod" in children else module  # noqa: SIM401
 
 
 def compiler_is_imported() -> bool:

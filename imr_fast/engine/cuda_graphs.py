@@ -332,7 +332,8 @@ class GraphedLoop(PlainLoop):
         stages = self._kept.stages
         if key not in stages:
             depth = torch.zeros((), dtype=torch.int64, device=self._device)
-            stages[key] = _Stage(GraphCache(self._device, "the step"), *copy_state(tensors), depth)
+            inputs, carried = copy_state(tensors)
+            stages[key] = _Stage(GraphCache(self._device, "the step"), inputs, carried, depth)
         stages.move_to_end(key)
         if len(stages) > MOST_SHAPES:
             stages.popitem(last=False)

@@ -117,22 +117,14 @@ class Guard:
             )
 
 
-class _ModuleState(NamedTuple):
-    training: bool
-    parameters: dict[str, Any]  # torch.func.functional_call lends others for the forward pass alone
-    buffers: dict[str, Any]
-
-
 class _Moment(NamedTuple):
     random_states: list[Tensor]  # the CPU's, and then each device's
-    modules: list[_ModuleState]
+    training: list[bool]  # each module's
+    parameters: list[Any]  # torch.func.functional_call lends others for the forward pass alone
+    buffers: list[Any]
 
     def copied(self) -> "_Moment":
-        modules = [
-            state._replace(buffers=map_tensors(Tensor.clone, state.buffers))
-            for state in self.modules
-        ]
-        return _Moment(self.random_states, modules)
+        return self._replace(buffers=map_tensors(Tensor.clone, self.buffers))
 
 
 class Snapshot:
@@ -145,6 +137,14 @@ class Snapshot:
         devices = {part.device for part in tensors_in(state)}
         self._devices = [device for device in devices if device.type != "cpu"]
         self._modules = list({module: None for root in modules for module in root.modules()})
+        self._parameters: list[tuple[dict[str, Any], str]] = []  # each one's table and name
+        self._buffers: list[tuple[dict[str, Any], str]] = []
+        for module in self._modules:
+            parameters = torch_compat.parameter_table(module)
+            buffers = torch_compat.buffer_table(module)
+            adopted = closures.owned_by(module).adopted  # no closure would see a copy of these
+            self._parameters += [(parameters, name) for name, _ in parameters.items()]
+            self._buffers += [(buffers, name) for name, _ in buffers.items() if name not in adopted]
         self._autocast = {
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in {"cpu", *(device.type for device in devices)}
@@ -156,24 +156,23 @@ class Snapshot:
         random_states = [torch.get_rng_state()]
         for device in self._devices:
             random_states.append(torch.get_device_module(device).get_rng_state(device))
-        modules = []
-        for module in self._modules:
-            buffers = dict(torch_compat.buffer_table(module))
-            if buffers:  # a copy of an adopted tensor would be of no use: no closure sees it
-                adopted = closures.owned_by(module).adopted
-                buffers = {name: buffer for name, buffer in buffers.items() if name not in adopted}
-            parameters = dict(torch_compat.parameter_table(module))
-            modules.append(_ModuleState(module.training, parameters, buffers))
-        return _Moment(random_states, modules)
+        return _Moment(
+            random_states,
+            training=[module.training for module in self._modules],
+            parameters=[table[name] for table, name in self._parameters],
+            buffers=[table[name] for table, name in self._buffers],
+        )
 
     def _write(self, moment: _Moment) -> None:
         torch.set_rng_state(moment.random_states[0])
         for device, random_state in zip(self._devices, moment.random_states[1:], strict=True):
             torch.get_device_module(device).set_rng_state(random_state, device)
-        for module, state in zip(self._modules, moment.modules, strict=True):
-            module.training = state.training
-            torch_compat.parameter_table(module).update(state.parameters)
-            torch_compat.buffer_table(module).update(state.buffers)
+        for module, training in zip(self._modules, moment.training, strict=True):
+            if module.training != training:  # setting a module's attribute is slow
+                module.training = training
+        places = [*self._parameters, *self._buffers]
+        for (table, name), tensor in zip(places, moment.parameters + moment.buffers, strict=True):
+            table[name] = tensor
 
     def __enter__(self) -> None:
         stack = contextlib.ExitStack()
