@@ -231,9 +231,9 @@ def _attributes(thing: Any) -> dict[str, Any]:
         slots = {name: getattr(thing, name, None) for name in getattr(type(thing), "__slots__", ())}
         return slots | getattr(thing, "__dict__", {})
     children = dict(torch_compat.child_table(thing).items())
-    if torch_compat.uncompiled(thing) is not thing:
-        return children
     weights = _own_tensors(thing)
+    if isinstance(thing, torch.jit.ScriptModule) or torch_compat.uncompiled(thing) is not thing:
+        return weights | children  # the rest is the compiler's
     # Pruning and weight normalisation compute a plain `weight` from parameters such as `weight_g`.
     derived = {name.rpartition("_")[0] for name in weights if name.endswith(("_g", "_orig"))}
     plain = {

@@ -5,6 +5,7 @@ import functools
 import pickle
 import types
 
+import matplotlib.colors
 import numpy as np
 import pytest
 import torch
@@ -252,3 +253,21 @@ def test_a_reasoner_of_ones_own_saves_its_plain_tensors():
     saved = model()
     imr_fast.save(saved, "saved")
     assert torch.equal(imr_fast.load("saved", model=model()).features, saved.features)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "wrap",
+    [torch.jit.script, nn.utils.weight_norm, functools.partial(torch.compile, backend="eager")],
+)
+def test_a_wrapped_layer_brings_nothing_but_its_weights(wrap):
+    layer = wrap(nn.Linear(4, 4))
+    module = imr_fast.ImR(lambda s, x: layer(s + x), torch.clone, start=torch.zeros_like)
+    assert list(module.state_dict()) == [f"step_layer.{key}" for key in layer.state_dict()]
+    imr_fast.save(module, "saved")
+
+
+def test_an_installed_librarys_globals_are_not_the_models():
+    module = imr_fast.ImR(lambda s, x: s + matplotlib.colors.to_rgb("red")[0], torch.clone)
+    imr_fast.save(module, "saved")
+    assert not module.state_dict()
