@@ -1,1 +1,5 @@
-"""Computing a report. A batch goes one way: fitting, share, schedule, window, ending, results."""
+"""Evaluating a model: both readouts at every depth, in one pass that stores no trajectory.
+
+`run` checks a `job` with `preflight`, and then drives it through `loop`. Each window is computed
+by `scoring`, becomes rows and curves in `metrics`, and is saved by `resume`.
+"""

@@ -1,39 +1,50 @@
-"""run_evaluation: one pass over a data set that gives every figure."""
+"""run_evaluation: one pass over a data set that gives every figure, for one model or several."""
 
 import contextlib
 import dataclasses
 import functools
+import gc
+import hashlib
+import importlib.metadata
 import os
+import platform
 import time
+import types
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from imr_fast import distributed, randomness, startup, tasks
-from imr_fast.core.reasoner import Reasoner, device_of
+import numpy as np
+import torch
+
+from imr_fast import distributed, startup, tasks
+from imr_fast.core.identity import code_identity, model_identity
+from imr_fast.core.model import Reasoner, device_of, info_of, provenance_of, unwrapped
+from imr_fast.core.noise import seeded
 from imr_fast.core.task import Task
-from imr_fast.data.dataset import DataSet
-from imr_fast.data.memory import from_memory
-from imr_fast.errors import InputError
-from imr_fast.evaluation import checking, summary
-from imr_fast.evaluation.fitting import Fit, evaluating, fit
-from imr_fast.evaluation.groups import Group, Groups
-from imr_fast.evaluation.job import Job, Metric
-from imr_fast.evaluation.options import Options
-from imr_fast.evaluation.portrait import portrait_for
-from imr_fast.evaluation.progress import Progress
-from imr_fast.evaluation.results import Results
-from imr_fast.evaluation.schedule import backend_for, batch_size
-from imr_fast.evaluation.share import Share, run_shares
-from imr_fast.evaluation.together import same_trajectory
-from imr_fast.evaluation.voting import Election
+from imr_fast.core.tensors import to_device
+from imr_fast.data.dataset import DataSet, Part
+from imr_fast.data.hashing import seeds_for
+from imr_fast.errors import InputError, check_known
+from imr_fast.evaluation import loop, pca, preflight
+from imr_fast.evaluation.collector import Collector, Segment
+from imr_fast.evaluation.job import Job, Metric, Options, default_depth, dtype_of
+from imr_fast.evaluation.metrics import Election, Group, Groups, summarise
+from imr_fast.evaluation.resume import FIRST_RUN, RERUN, Progress, Results, Shard
+from imr_fast.evaluation.scoring import scores_in_pieces
 from imr_fast.files import claimed, path_of
+from imr_fast.kernels import cards as registry
+from imr_fast.reports import write
 from imr_fast.reports.report import FORMAT, Report
 from imr_fast.tasks.overlap import count_seen
-from imr_fast.tasks.sources import check_unambiguous, first_that_fits, load_data
+from imr_fast.tasks.sources import check_unambiguous, load_data
+from imr_fast.tasks.text import Text, trace_tokens
 
-TANGENTS_KEEP = 100  # states' worth of activations, for one sub-step and its two backward passes
+# What a trajectory keeps, in multiples of its state.
+STATES_FOR_A_HEAD = 4
+STATES_FOR_TANGENTS = 100  # the activations of one sub-step and of its two backward passes
+
+MOST_PADDING = 1 / 8  # of a sequence in a batch
 
 
 def run_evaluation(
@@ -48,31 +59,40 @@ def run_evaluation(
     progress: Callable[[int, int], None] | None = None,
     **options: Any,
 ) -> Report:
-    """Evaluate both readouts at every depth up to `depth`, and return the report.
+    """Evaluate the mean and the last-state readout at every depth up to `depth`.
 
     The model keeps its own precision. Examples that overflow float16 are run again in float32.
 
     Args:
-        data: A SOURCE (a path or a name), (inputs, targets), or a map-style Dataset of such pairs.
-        task: A Task or a built-in one's name. By default, the one whose rules the data obeys.
+        model: A model from `load`, an `ImR`, or any other `Reasoner`.
+        data: A path, the name of a data set, (inputs, targets), a list of such pairs of any
+            lengths, or a Dataset or DataLoader of them.
+        task: A `Task`, or a built-in one's name. By default it is the one that the model was
+            trained on; failing that, or with "auto", the one whose rules the data obeys.
         metrics: By name, f(logits, target) -> (batch,). Each gives a curve for each readout.
-        groups: By name, a value for each example or f(x, target) -> (batch,). The report gives its
-            figures for each value, under "by_NAME".
-        out: A folder for report.json, examples.csv, report.html and the pictures.
+        groups: By name, a value for each example, in the data's order, or a function
+            f(x, target) -> (batch,). The report has its figures for each value, as "by_NAME".
+        out: A folder for report.json, examples.csv, report.html and the pictures. An interrupted
+            evaluation goes on when the same call is made again.
         name: What the report calls the model.
         progress: Called with the updates that are done or skipped so far, and their total,
             which grows with each example that must run again.
-        options: The flags of `imr-fast evaluate`, such as depth, burn_in, limit and early_stop.
+        **options: The flags of `imr-fast evaluate`, such as depth, burn_in, limit and lyapunov.
+
+    Returns:
+        The report: a dict with the content of report.json, whose `rows` describe each example.
     """
     options |= {"task": task, "metrics": metrics, "groups": groups, "progress": progress}
     return evaluate_all([Subject(model, out, name)], data, **options)[0]
 
 
 class Subject(NamedTuple):
+    """A model to evaluate, with the `out` and `name` of `run_evaluation`, and its own seed."""
+
     model: Reasoner
     out: str | os.PathLike[str] | None = None
     name: str | None = None
-    seed: int | None = None  # in place of the options' own
+    seed: int | None = None
 
 
 def evaluate_all(
@@ -85,47 +105,43 @@ def evaluate_all(
     progress: Callable[[int, int], None] | None = None,
     **options: Any,
 ) -> list[Report]:
-    """`run_evaluation` for each, in one pass for all whose trajectories coincide."""
-    if unknown := sorted(options.keys() - {field.name for field in dataclasses.fields(Options)}):
-        raise InputError(f"run_evaluation has no option {unknown[0]!r}")
-    for model, *_ in subjects:
-        if not isinstance(model, Reasoner):
-            kind = type(model).__name__
+    """Do `run_evaluation` for each subject, in one pass for all whose trajectories coincide."""
+    known = [each.name for each in dataclasses.fields(Options)]
+    check_known(options, known, "run_evaluation has no option")
+    for subject in subjects:
+        if not isinstance(subject.model, Reasoner):
+            kind = type(subject.model).__name__
             raise InputError(f"a {kind} is not a Reasoner; imr_fast.load opens a file")
-    chosen, counts = Options(**options), dict[int, tuple[int, int]]()
+    evaluations: list[Evaluation] = []
+    already_read: dict[Any, DataSet] = {}
 
-    def count(number: int, done: int, total: int) -> None:
-        counts[number] = done, total
+    def on_progress() -> None:
         if progress:
-            progress(sum(n for n, _ in counts.values()), sum(n for _, n in counts.values()))
+            shards = [evaluation.shard for evaluation in evaluations]
+            progress(sum(shard.done for shard in shards), sum(shard.total for shard in shards))
 
-    with (
-        distributed.joined(device_of(subjects[0].model), keep_device=True),
-        contextlib.ExitStack() as held,
-    ):
-        clock, evaluations = _Clock(), []
-        read = functools.lru_cache(typed=True)(load_data)  # an AsStored source equals its text
+    device = device_of(subjects[0].model)
+    with distributed.joined(device, keep_device=True), contextlib.ExitStack() as held:
+        clock = _Clock()
         for subject in subjects:
-            held.enter_context(evaluating(subject.model))
-            own = chosen if subject.seed is None else dataclasses.replace(chosen, seed=subject.seed)
-            fitting = functools.partial(_Examples.of, subject.model, tasks.named(task), own, read)
-            examples = first_that_fits(data, fitting)
-            job = Job(
-                subject.model,
-                examples.fitted.task,
-                own,
-                _metrics(metrics),
-                examples.fitted.has_loss,
-                Election.of(examples.fitted.data, own.vote),
-            )
-            evaluations.append(_Evaluation(subject, job, examples, groups))
-        for number, evaluation in enumerate(evaluations):
-            evaluation.open(held, functools.partial(count, number))
-            counts[number] = evaluation.share.progress
+            held.enter_context(preflight.evaluating(subject.model))
+            own = _options_for(subject, options)
+            examples = _read(data, own, subject.model, task, already_read)
+            evaluations.append(Evaluation(subject, own, examples, metrics, groups))
+        for evaluation in evaluations:
+            evaluation.open(held, on_progress)
+
         for members in _passes(evaluations):
-            _run_pass(members, clock)
+            with _saving_on_error(members):
+                _run_pass(members)
+                for member in members:
+                    member.conclude(clock.read())
+                for member in members:
+                    member.write()
             clock = _Clock()
-    for report in (evaluation.report for evaluation in evaluations):
+
+    reports = [evaluation.report for evaluation in evaluations]
+    for report in reports:
         if report["non_finite"]:
             warnings.warn(
                 f"the state of {report['non_finite']} of {report['examples']} examples turned "
@@ -133,151 +149,331 @@ def evaluate_all(
                 RuntimeWarning,
                 stacklevel=3,
             )
-    return [evaluation.report for evaluation in evaluations]
+    return reports
 
 
-@dataclasses.dataclass(frozen=True)
+def _options_for(subject: Subject, given: dict[str, Any]) -> Options:
+    options = Options(**given)
+    if given.get("depth") is None:
+        options = dataclasses.replace(options, depth=default_depth(subject.model))
+    if subject.seed is not None:
+        options = dataclasses.replace(options, seed=subject.seed)
+    options.check()
+    return options
+
+
+class _Examples(NamedTuple):
+    data: DataSet  # within the limit
+    available: int  # how many the caller gave
+    task: Task
+    assumption: str  # why that task
+
+
+def _read(
+    source: Any, options: Options, model: Reasoner, task: tasks.Asked, known: dict[Any, DataSet]
+) -> _Examples:
+    """Read the data in the model's encoding, unless it is `known` for this kind of model."""
+    asked = preflight.task_asked(model, task)
+    is_named = isinstance(source, str | os.PathLike)
+    if is_named:
+        check_unambiguous(source)
+    kind = info_of(model), provenance_of(model).task
+    if kind not in known:
+        limit = options.limit if is_named else None  # groups have a value for each that was given
+        known[kind] = load_data(source, options.split, limit, model=model, task=asked)
+    data = known[kind].first(options.limit)
+    chosen = preflight.choose_task(model, data, asked, as_trained=task is None)
+    return _Examples(data, len(known[kind]), *chosen)
+
+
+class Evaluation:
+    """The evaluation of one model. Making it checks all that can be, and writes nothing."""
+
+    shard: Shard
+    report: Report
+
+    def __init__(
+        self,
+        subject: Subject,
+        options: Options,
+        examples: _Examples,
+        metrics: Mapping[str, Metric] | None,
+        groups: Mapping[str, Group] | Group | None,
+    ) -> None:
+        model = subject.model
+        self._name = subject.name or type(model).__name__
+        self._folder = None if subject.out is None else path_of(subject.out)
+        data, available, task, self._assumption = examples
+        compatible = preflight.check_compatible(model, data, task, options.backend)
+        self.data = data = compatible.data
+        self.samples = compatible.samples
+        self._targets = preflight.check_targets(compatible)
+        self.job = job = Job(
+            model,
+            compatible.task,
+            options,
+            preflight.check_metrics(metrics),
+            has_loss=compatible.has_loss,
+            targets_are_bits=self._targets.are_bits,
+        )
+        preflight.check_options(job, compatible)
+        self.groups = Groups(groups, available)
+        if options.lyapunov and "regime" in self.groups.given:
+            raise InputError("lyapunov makes the group 'regime'; give yours another name")
+        with seeded(0):
+            self.groups.of(np.arange(1), *data.parts[0].batch([0]))
+        self.election = Election.of(data, insists=options.vote)
+
+        self._seen_in_training = count_seen(model, task, data)
+        self._notes = preflight.idle_options(job, self.samples[0])
+        self._notes += preflight.notes_on_model(job)
+        self._notes += preflight.notes_on_data(model, data, self._targets, self._seen_in_training)
+        self.identity = self._identify(task)
+
+    def _identify(self, task: Task) -> dict[str, Any]:
+        """Return all that decides the results. A folder takes up only the same evaluation again."""
+        job, options = self.job, self.job.options
+        identity = {
+            "model_sha256": model_identity(job.model),
+            "data_sha256": self.data.digest(),
+            "precision": str(dtype_of(job.model) or "as given").removeprefix("torch."),
+            "task": tasks.name_of(task),
+            "metric_names": list(job.metrics),
+            "group_names": list(self.groups.given),
+            "burn_in": job.burn_in,
+            "readout": job.readout,
+            "depth": options.depth,
+            "score_depths": sorted(set(map(int, options.score_depths))),
+            "noise": options.noise,
+            "seed": options.seed,
+            "stability_window": job.stability_window,
+            "window": options.window,
+            "early_stop": options.early_stop,
+            "halt": options.halt,
+            "halt_every": options.halt_every,
+            "restarts": options.restarts,
+            "max_confidence": options.max_confidence,
+            "lyapunov": options.lyapunov,
+            "vote": self.election is not None,
+        }
+        for key, value in identity.items():
+            distributed.check_same(key, value)
+        # The user's code may hold a process's rank or device, so the first one's stands for all.
+        own_code = {
+            "model_code_sha256": code_identity(job.model),
+            "task_sha256": _hash_of({"task": task}),
+            "metrics_sha256": _hash_of(job.metrics),
+            "groups_sha256": _hash_of(self.groups.given),
+        }
+        return identity | distributed.gather(own_code)[0]
+
+    @functools.cached_property
+    def trajectory_identity(self) -> tuple[Any, ...]:
+        """All that decides the states and the examples, whatever the head is."""
+        model, options = self.job.model, self.job.options
+        of_the_head = {"model_sha256", "readout"}
+        if not (options.noise or info_of(model).starts_at_random):
+            of_the_head.add("seed")
+        shared = {key: value for key, value in self.identity.items() if key not in of_the_head}
+        return type(unwrapped(model)), shared, model_identity(model, head=False)
+
+    def open(self, held: contextlib.ExitStack, on_progress: Callable[[], None]) -> None:
+        """Claim the folder until `held` is closed, and take over what an earlier run finished."""
+        folder = self._folder
+        store = None
+        if folder is not None:
+            distributed.on_first(lambda: held.enter_context(claimed(folder)))
+            store = Progress(folder, self.job, self.identity)
+        self.shard = Shard(self.job, self._targets.is_scored, store, on_progress)
+
+    def conclude(self, times: dict[str, float]) -> None:
+        """Make the report from all processes' results."""
+        job = self.job
+        results, *others = distributed.gather(self.shard.results)
+        counts = [len(each.rows) for each in (results, *others)]
+        if others:
+            results = functools.reduce(_merged, [results, *others], Results())
+        results.rows.sort(key=lambda row: row.example)
+        device = device_of(job.model)
+        gpu = registry.card_of(device)
+        self.report = Report(
+            format=FORMAT,
+            model=self._name,
+            data=self.data.name,
+            backend="+".join(sorted(results.backends)) or "unknown",
+            assumption=self._assumption,
+            notes=self._notes + preflight.rounding_notes(job.model, self.samples[0], results.rows),
+            trained_readout=provenance_of(job.model).readout,
+            unscored_examples=int((~self._targets.is_scored).sum()),
+            train_overlap=self._seen_in_training,
+            examples_per_process=counts,
+            **times,
+            **self.identity,
+            device=gpu.name if gpu else device.type,
+            versions=dict(_versions()),
+            **summarise(results, job, self.election),
+        )
+        self.report.rows = results.rows
+        if isinstance(job.task, Text):
+            shown = [row for row in results.rows if row.finite][: job.options.token_examples]
+            self.report["tokens"] = [self._trace_tokens(row.example) for row in shown]
+
+    def _trace_tokens(self, example: int) -> dict[str, Any]:
+        job, options = self.job, self.job.options
+        index, *pair = pca.read_example(self.data, example)
+        trace = trace_tokens(
+            job.model,
+            *to_device(pair, device_of(job.model)),
+            seeds=seeds_for(options.seed, index, 0, 0),
+            depth=options.depth,
+            burn_in=job.burn_in,
+            noise=options.noise,
+            score_depths=options.score_depths,
+            lyapunov=options.lyapunov,
+            window=options.window,
+        )
+        return {"example": example, **dataclasses.asdict(trace)}
+
+    def write(self) -> None:
+        """Write the report. Its figures go first, so that nothing in the drawing can lose them."""
+        folder, job = self._folder, self.job
+        if folder is None or self.shard.store is None:
+            return
+        distributed.on_first(lambda: write.write_figures(folder, self.report))
+        portrait = None
+        is_drawn = job.options.pictures and not isinstance(job.task, Text)
+        row = pca.choose_example(job, self.data, self.report.rows) if is_drawn else None
+        if row is not None and distributed.rank() == 0:
+            with job.in_float32() if row.rerun_in_float32 else contextlib.nullcontext(job) as drawn:
+                portrait = pca.portray(drawn, self.data, row.example)
+        distributed.on_first(lambda: write.write_page(folder, self.report, portrait, job.task))
+        self.shard.store.clear()
+
+
+def _merged(results: Results, other: Results) -> Results:
+    results.merge(other)
+    return results
+
+
+def _hash_of(named: Mapping[str, Any]) -> str:
+    """Hash the user's tasks, functions and lists of values."""
+    digest = hashlib.sha256()
+    for each in named.values():
+        if isinstance(each, list):
+            digest.update(repr(each).encode())
+        else:
+            holder = types.SimpleNamespace(content=each)
+            digest.update((model_identity(holder) + code_identity(holder)).encode())
+    return digest.hexdigest()
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("imr_fast", "torch", "triton", "numpy"):
+        found = importlib.metadata.distributions(name=package)
+        versions[package] = next((distribution.version for distribution in found), "not installed")
+    return versions
+
+
 class _Clock:
-    began: float = dataclasses.field(default_factory=time.monotonic)
-    earlier: float = dataclasses.field(default_factory=startup.seconds)
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._earlier_startup = startup.seconds()
 
     def read(self) -> dict[str, float]:
-        starting = startup.seconds() - self.earlier
-        return {"seconds": time.monotonic() - self.began, "startup_seconds": starting}
+        starting = startup.seconds() - self._earlier_startup
+        return {"seconds": time.monotonic() - self._began, "startup_seconds": starting}
 
 
-def _passes(evaluations: list["_Evaluation"]) -> list[list["_Evaluation"]]:
-    passes: list[list[_Evaluation]] = []
+@contextlib.contextmanager
+def _saving_on_error(members: list[Evaluation]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        for member in members:
+            member.shard.save()
+        raise
+
+
+def _passes(evaluations: list[Evaluation]) -> list[list[Evaluation]]:
+    """Group those that can share a trajectory. Stopping early depends on the head, and ends it."""
+    passes: list[list[Evaluation]] = []
     for evaluation in evaluations:
-        if members := next((each for each in passes if evaluation.can_join(each[0])), None):
-            members.append(evaluation)
+        for members in () if evaluation.job.options.stops else passes:
+            if members[0].trajectory_identity == evaluation.trajectory_identity:
+                members.append(evaluation)
+                break
         else:
             passes.append([evaluation])
     return passes
 
 
-def _run_pass(members: list["_Evaluation"], clock: _Clock) -> None:
-    job, fitted = members[0].job, members[0].examples.fitted
-    options = job.options
-    kept = options.window + 4 * len(members) if members[1:] or options.lyapunov else 0
-    kept += TANGENTS_KEEP * options.lyapunov
-    sizes = [options.batch or batch_size(sample, kept) for sample in fitted.samples]
-    with randomness.seeded(options.seed, device_of(job.model)):  # for what a step draws itself
-        run_shares([member.share for member in members], fitted.data, sizes)
-    for member in members:
-        member.conclude(sizes[0], clock.read())
-    for member in members:
-        member.write()
+def _run_pass(members: list[Evaluation]) -> None:
+    """Run all that the members' shards need, part by part."""
+    lead = members[0]
+    job, options = lead.job, lead.job.options
+    jobs = [member.job for member in members]
+    extra_states = STATES_FOR_A_HEAD * (len(members) - 1) + STATES_FOR_TANGENTS * options.lyapunov
+    whole_logits = not all(map(scores_in_pieces, jobs))
+    with (
+        seeded(options.seed, device_of(job.model)),
+    ):
+        first = 0
+        for part, sample in zip(lead.data.parts, lead.samples, strict=True):
+            size = options.batch or loop.batch_size(sample, extra_states, whole_logits=whole_logits)
+            size = _run_part(members, jobs, part, first, FIRST_RUN, size)
+            for member in members:
+                if (member.shard.needs == RERUN).any():
+                    with member.job.in_float32() as wide:  # with twice the bytes for each
+                        _run_part([member], [wide], part, first, RERUN, max(1, size // 2))
+            first += len(part)
 
 
-class _Evaluation:
-    """Of one model. Making it checks all that can be, and writes nothing."""
+def _run_part(
+    members: list[Evaluation], jobs: list[Job], part: Part, first: int, need: int, size: int
+) -> int:
+    """Run a part's examples until none has that `need`. Return the batch size that has fitted.
 
-    def __init__(self, subject: Subject, job: Job, examples: "_Examples", groups: Any) -> None:
-        self.job, self.examples, self._subject, fitted = job, examples, subject, examples.fitted
-        self._folder = None if subject.out is None else path_of(subject.out)
-        self._groups, data = Groups(groups, examples.available), fitted.data
-        checking.check(job, fitted, self._groups)
-        self._unscored = checking.unscored_examples(data, job.task)
-        self._trained_on = count_seen(job.model, examples.task, data)
-        self._notes = checking.idle_options(job, fitted.samples[0])
-        self._notes += checking.notes_on_figures(
-            job, len(self._unscored), self._trained_on, len(data)
-        )
-        self._notes += checking.unused_identifiers(job.model, data)
-        name = tasks.name_of(examples.task)
-        self._identity = summary.identity(job, data, name, self._groups.names)
-        for key, value in self._identity.items():
-            distributed.check_same(key, value)
-
-    def open(self, held: contextlib.ExitStack, progress: Callable[[int, int], None]) -> None:
-        self._store = None
-        if (folder := self._folder) is not None:
-            distributed.on_first(lambda: held.enter_context(claimed(folder)))
-            self._store = Progress(folder, self._identity, self.job.options.overwrite)
-        data = self.examples.fitted.data
-        self.share = Share(self.job, data, self._unscored, self._groups, self._store, progress)
-
-    def can_join(self, other: "_Evaluation") -> bool:
-        """Stopping early depends on the head, and ends the trajectory."""
-        model, options = self.job.model, self.job.options
-        free = {"model_sha256"}
-        if not (options.noise or getattr(model, "_starts_at_random", True)):
-            free.add("seed")
-        return (
-            not options.stops
-            and all(other._identity[k] == v for k, v in self._identity.items() if k not in free)
-            and same_trajectory(model, other.job.model)
-        )
-
-    def conclude(self, size: int, times: dict[str, float]) -> None:
-        job, data = self.job, self.examples.fitted.data
-        results, shares = Results(), distributed.gather(self.share.results)
-        for share in shares:
-            results.merge(share)
-        results.rows.sort(key=lambda row: row.example)
-        # Progress of format 1 names no backend, and may have left nothing to run.
-        backends = results.backends or {backend_for(job, data.parts[0], size)}
-        self.report = Report(
-            format=FORMAT,
-            model=self._subject.name or type(job.model).__name__,
-            data=data.name,
-            backend="+".join(sorted(backends)),
-            assumption=self.examples.assumption,
-            notes=self._notes,
-            unscored_examples=len(self._unscored),
-            train_overlap=self._trained_on,
-            examples_per_process=[len(share.rows) for share in shares],
-            **times,
-            **self._identity,
-            **summary.environment(job.model),
-            **summary.summarise(results, job),
-        )
-        self.report.rows = results.rows
-
-    def write(self) -> None:
-        if (folder := self._folder) is not None and self._store is not None:
-            data = self.examples.fitted.data
-            distributed.on_first(lambda: _write(folder, self.report, self.job, data))
-            self._store.clear()
+    Args:
+        first: The number of the part's first example.
+        size: The most trajectories in a batch, if they are as long as the part's longest.
+    """
+    model, options = jobs[0].model, jobs[0].options
+    while True:
+        needs = np.stack([member.shard.needs[first : first + len(part)] for member in members])
+        indices = np.flatnonzero((needs == need).any(0))
+        if not len(indices):
+            return size
+        segment = _next_segment(model, part, first, indices)
+        count = len(segment.indices) * options.restarts
+        rows = size
+        if options.batch is None:
+            if part.lengths is not None and segment.length:
+                rows = size * int(part.lengths.max()) // segment.length
+            rows = loop.even_batches(model, rows, count)
+        collectors = [
+            Collector(job, member.shard, member.groups, member.election, segment, need, rows)
+            for job, member in zip(jobs, members, strict=True)
+        ]
+        try:
+            for _ in loop.drive(loop.Scoring(collectors, segment), rows, device_of(model)):
+                pass
+            continue
+        except torch.OutOfMemoryError:
+            if size == 1:
+                raise
+        # Only now are the tensors of the failed batch free, which its traceback held.
+        size = max(1, min(size, count) // 2)
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
-@dataclasses.dataclass(frozen=True)
-class _Examples:
-    fitted: Fit  # those within the limit
-    available: int  # how many the caller gave
-    task: Task
-    assumption: str
-
-    @classmethod
-    def of(
-        cls,
-        model: Reasoner,
-        asked: Task | None,
-        options: Options,
-        read: Callable[..., DataSet],
-        source: Any,
-    ) -> "_Examples":
-        if isinstance(source, str | os.PathLike):
-            check_unambiguous(source)
-            source = read(source, options.split, options.limit)
-        given = from_memory(source)
-        data = given.with_parts(*(part.first(options.limit) for part in given.parts))
-        task, assumption = tasks.choose(asked, data, model)
-        return cls(fit(model, data, task, options.backend), len(given), task, assumption)
-
-
-def _metrics(metrics: Mapping[str, Metric] | None) -> Mapping[str, Metric]:
-    pairs = metrics.items() if isinstance(metrics, Mapping) else [(None, None)] * bool(metrics)
-    if not all(isinstance(name, str) and callable(metric) for name, metric in pairs):
-        raise InputError("metrics must map names to functions of (logits, target)")
-    return metrics or {}
-
-
-def _write(out: Path, report: Report, job: Job, data: DataSet) -> None:
-    """The figures go to disk first, so that nothing in the drawing can lose them."""
-    from imr_fast.reports import folder  # matplotlib is slow to import
-
-    folder.write_figures(out, report)
-    portrait = portrait_for(job, data, report.rows) if job.options.pictures else None
-    folder.write_page(out, report, portrait, job.task)
+def _next_segment(model: Reasoner, part: Part, first: int, indices: np.ndarray) -> Segment:
+    """Return the longest of these examples, with all that may be padded to their length."""
+    if part.lengths is None:
+        return Segment(part, first, indices)
+    lengths = part.lengths[indices]
+    longest = int(lengths.max())
+    shortest = longest * (1 - MOST_PADDING) if info_of(model).takes_padding else longest
+    return Segment(part, first, indices[lengths >= shortest], longest)

@@ -1,126 +1,578 @@
-"""Scoring both readouts at every depth: in the loop's own kernels, or many depths at a time."""
+"""One window of an evaluation on the device: its updates, both readouts' scores, and observers.
+
+All of it is only queued. The host reads a window's `Figures` later, in one copy. To measure
+something new between two updates, add an `Observer`, and a field of `Figures` for its result.
+"""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from imr_fast.core import flags, trees
-from imr_fast.core.answers import Answers
-from imr_fast.core.loop import Head, Rule
-from imr_fast.core.state import State, by_example
-from imr_fast.core.watch import Watch
-from imr_fast.engine.output import sound_rows
+from imr_fast.core.loop import StateDistances, flags_of
+from imr_fast.core.model import Dynamics, info_of
+from imr_fast.core.noise import Noise
+from imr_fast.core.task import LabelledBatch
+from imr_fast.core.tensors import (
+    State,
+    accumulate_dtype,
+    by_example,
+    finite_logits,
+    finite_rows,
+    join_rows,
+    map_tensors,
+    no_host_sync,
+    per_example,
+    tensors_in,
+    upload,
+)
+from imr_fast.engine.lyapunov import Motion, Tangents, return_tolerance
+from imr_fast.engine.recompute import Snapshot
 from imr_fast.engine.trajectory import Trajectory
+from imr_fast.evaluation.early_stop import History, has_settled, shift_of
 from imr_fast.evaluation.job import WRONG, Job
-from imr_fast.kernels import backends
+from imr_fast.kernels import backends as select
+from imr_fast.reports.report import READOUTS
+from imr_fast.tasks import BuiltinTask
 
-# Of logits and inputs, for the depths that are scored together. A CPU's should stay in its cache.
-VALUES = {True: 2**17, False: 2**23}
+RESIDUAL_WINDOW = 64  # eq. 24
+CONVERGENCE_WINDOW = 9  # upstream's last three outer steps, of three updates each
+
+# The logits and inputs that are scored in one call. A CPU's should stay in its cache.
+VALUES_AT_ONCE_ON_CPU = 2**17
+VALUES_AT_ONCE = 2**23
 
 
 class Scored(NamedTuple):
-    flags: Tensor  # (steps, batch)
-    measures: Tensor  # (steps, batch, measures, 2)
+    """Both readouts' scores at some depths."""
+
+    flags: Tensor  # (depths, batch): the bits of core/loop.py
+    measures: Tensor  # (depths, batch, measures, readouts): those of Job.measure
+
+
+@dataclass
+class Figures:
+    """What a window measures for one head. The fields are tensors, and arrays once they are read.
+
+    `residuals` and `changes` begin with the last values from before the window.
+    """
+
+    scored: Any = None  # a Scored, unless the window has no depth that is scored
+    finite: Any = None  # (batch,): whether the state and the logits are finite at the end
+    residuals: Any = None  # (updates, batch): eq. 23
+    returns: Any = None  # (updates, batch): whether the state is back where the watch began
+    changes: Any = None  # (updates, batch): how far the last state's logits moved
+    halted_at: Any = None  # (batch,): the depth, or 0
+    settled: Any = None  # (batch,): whether early stopping may end it
+    lyapunov: Any = None  # (batch,)
+    regime: Any = None  # (batch,): a place in REGIMES
+
+
+@dataclass
+class Answers:
+    """One head's answers at the end of a window. No later window writes to these tensors."""
+
+    predictions: dict[str, Tensor]  # by readout, and for "max_confidence"
+    logits: dict[str, Tensor]  # by readout, and "limit"; only for restarts and early stopping
+
+
+@dataclass
+class Carried:
+    """What moves with an example when a batch is rearranged. Each tensor has a row for each."""
+
+    target: Tensor
+    residuals: Tensor | None = None
+    changes: dict[int, Tensor] = field(default_factory=dict)  # by head
+    history: History | None = None
+
+
+@dataclass
+class HeadWindow:
+    """One head's results of a window. It has `answers` if a finite trajectory may end here."""
+
+    steps: int
+    backend: str
+    labelled: LabelledBatch
+    figures: Figures
+    answers: Answers | None
+
+
+class Window:
+    """A window that is queued, with all heads' figures packed for one copy to the host."""
+
+    def __init__(self, heads: list[HeadWindow]) -> None:
+        self._heads = heads
+        tensors = tensors_in([head.figures for head in heads])
+        self._tensors = {id(tensor): tensor for tensor in tensors}  # the heads share some
+        self._packed = torch.cat([tensor.flatten() for tensor in self._tensors.values()])
+
+    def read(self) -> list[HeadWindow]:
+        """Return the heads' results, with arrays of real numbers as their figures."""
+        ends = np.cumsum([tensor.numel() for tensor in self._tensors.values()])
+        pieces = dict(zip(self._tensors, np.split(self._packed.cpu().numpy(), ends), strict=False))
+        for head in self._heads:
+            head.figures = map_tensors(lambda t: pieces[id(t)].reshape(t.shape), head.figures)
+        return self._heads
+
+
+def scores_in_pieces(job: Job) -> bool:
+    """Tell whether the logits may be made a few tokens at a time, and never be whole."""
+    options = job.options
+    needs_whole = job.metrics or options.stops or options.restarts > 1 or options.max_confidence
+    is_tokenwise = info_of(job.model).tokenwise_readout and isinstance(job.task, BuiltinTask)
+    return is_tokenwise and not needs_whole
+
+
+class Head:
+    """One model's two readouts of a trajectory, scored in plain PyTorch or by the loop itself.
+
+    Args:
+        number: Its place among the heads whose sums the loop keeps. 0 is the trajectory's own.
+    """
+
+    def __init__(self, job: Job, trajectory: Trajectory, target: Tensor, number: int) -> None:
+        self.job = job
+        self.labelled = LabelledBatch(job.task, trajectory.x, target)
+        self.trajectory = trajectory
+        self.number = number
+        self._in_pieces = scores_in_pieces(job)
+        self._pending: list[Tensor] = []  # logits that wait to be scored together
+        self._scores: list[Scored] = []
+        self._repeated: dict[int, LabelledBatch] = {}
+        self.predictions: Tensor | None = None  # (readouts, batch, ...), as last scored here
+
+    @functools.cached_property
+    def dynamics(self) -> Dynamics:
+        if self.number == 0:
+            return self.trajectory.dynamics
+        return self.job.model.bind(self.trajectory.x, Noise(0.0), "reference")
+
+    def sums(self) -> tuple[Tensor, Tensor]:
+        """Return the sum of the observations so far, and the newest."""
+        return cast(tuple[Tensor, Tensor], self.trajectory.loop.sums(self.number))
+
+    def observation(self, readout: str) -> Tensor:
+        """Return what the head reads. The last state's may be overwritten by the next update."""
+        total, last = self.sums()
+        return self.trajectory.average(total) if readout == "mean" else last.to(total.dtype)
+
+    def logits(self, readout: str) -> Tensor:
+        """Return one readout's logits, which later updates leave as they are."""
+        logits = self.dynamics.readout(self.observation(readout))[0]
+        return logits if readout == "mean" else logits.clone()
+
+    def is_finite(self, logits: Tensor) -> Tensor:
+        """Return (batch,): whether these logits and the state are finite."""
+        return finite_rows(logits, self.trajectory.state, self.trajectory.dynamics.mask)
+
+    def follow(self) -> None:
+        """Take in the update that the trajectory has just made."""
+
+    def score(self) -> None:
+        """Score both readouts at the present depth. Small logits wait for those of later depths."""
+        if self._in_pieces:
+            self._keep([self._judge_in_pieces(self.observation(name)) for name in READOUTS])
+            return
+        mean = self.logits("mean")
+        most = VALUES_AT_ONCE_ON_CPU if mean.is_cpu else VALUES_AT_ONCE
+        values = mean.numel() + sum(part.numel() for part in tensors_in(self.labelled.x))
+        if values >= most:
+            last = self.dynamics.readout(self.observation("last"))[0]
+            self._keep([self._judge([mean]), self._judge([last])])
+            return
+        self._pending += [mean, self.logits("last")]
+        if len(self._pending) * values >= most:
+            self._flush()
+
+    def take_scores(self) -> Scored | None:
+        """Return the scores since the last call, if there are any."""
+        self._flush()
+        scores, self._scores = self._scores, []
+        return join_rows(scores) if scores else None
+
+    def _flush(self) -> None:
+        if self._pending:
+            self._keep([self._judge(self._pending)])
+            self._pending = []
+
+    def _copies(self, count: int) -> LabelledBatch:
+        if count not in self._repeated:
+            examples = join_rows([(self.labelled.x, self.labelled.target)] * count)
+            self._repeated[count] = LabelledBatch(self.job.task, *examples)
+        return self._repeated[count]
+
+    def _judge(self, logits: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the predictions, measures and finiteness of several logits, as one large batch."""
+        joined = join_rows(logits)
+        return *self.job.measure(self._copies(len(logits)), joined), finite_logits(joined)
+
+    def _judge_in_pieces(self, observation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Do what `_judge` does, from features of shape (batch, length, width)."""
+        task, x, target = self.job.task, self.labelled.x, self.labelled.target
+        classes = self.dynamics.readout(observation[:1, :1])[0].numel()
+        size = max(1, VALUES_AT_ONCE // classes)
+        tokens = (each.flatten(0, 1)[:, None].split(size) for each in (observation, x, target))
+        pieces = []
+        for features, some_x, some_target in zip(*tokens, strict=True):
+            logits = self.dynamics.readout(features)[0]
+            pieces.append((task.predict(logits, some_x), task.loss(logits, some_target, some_x)))
+        prediction, losses = (each.view(target.shape) for each in join_rows(pieces))
+        weights = task.weights(target, x)
+        loss = (losses.where(weights > 0, 0) * weights).sum(1)
+        wrong = self.labelled.differences(prediction).to(loss.dtype)
+        return prediction, torch.stack([wrong, loss], 1), ~loss.isnan()
+
+    def _keep(self, judged: list[tuple[Tensor, Tensor, Tensor]]) -> None:
+        """Turn verdicts, which go by depth and then by readout, into flags."""
+        prediction, measures, finite = join_rows(judged)
+        shape = (-1, len(READOUTS), len(self.labelled.target))
+        now = prediction.unflatten(0, shape)
+        first = now[0] if self.predictions is None else self.predictions
+        before = torch.cat([first[None], now[:-1]]).flatten(0, 2)
+        self.predictions = now[-1]
+        differences = self._copies(len(READOUTS) * len(now)).differences(prediction, before)
+        changed = differences.unflatten(0, shape).movedim(1, -1) > 0
+        measures = measures.unflatten(0, shape).movedim(1, -1)
+        flags = flags_of(measures[:, :, WRONG] > 0, changed, finite.unflatten(0, shape)[:, 0])
+        self._scores.append(Scored(flags, measures))
+
+
+class SeparateHead(Head):
+    """Another model's head on the trajectory's states, where the loop cannot sum for it."""
+
+    @functools.cached_property
+    def dynamics(self) -> Dynamics:
+        dynamics = self.job.model.bind(self.trajectory.x, Noise(0.0), self.job.options.backend)
+        dynamics.start(self.trajectory.state)  # which encodes x
+        return dynamics
+
+    def sums(self) -> tuple[Tensor, Tensor]:
+        return self._total, self._last
+
+    def follow(self) -> None:
+        self._last = self.dynamics.observe(self.trajectory.state)
+        if self.trajectory.depths[0] <= self.job.burn_in + 1:
+            self._total = self._last.to(accumulate_dtype(self._last.dtype), copy=True)
+        else:
+            self._total += self._last
+
+
+class Observer:
+    """Something that looks at the batch between updates. A fused loop pauses only where it asks."""
+
+    def begin(self, steps: int) -> Iterable[int]:
+        """Begin a window, and return after how many of its updates to look. 0 is before any."""
+        raise NotImplementedError
+
+    def look(self, step: int) -> None:
+        """Look at the batch, `step` updates into the window."""
+        raise NotImplementedError
+
+    def finish(self, figures: list[Figures], logits: list[dict[str, Tensor]]) -> None:
+        """End the window, and add to each head's figures or to its final logits."""
+        raise NotImplementedError
+
+
+class Halting(Observer):
+    """Keeps each example's logits from the first look at which its halting logit is positive."""
+
+    def __init__(self, head: Head) -> None:
+        self._head = head
+
+    def begin(self, steps: int) -> Iterable[int]:
+        trajectory = self._head.trajectory
+        self._halted_at = self._head.labelled.target.new_zeros(len(trajectory), dtype=torch.int64)
+        self._logits: dict[str, Tensor] = {}
+        depths = np.unique(trajectory.depths)[:, None] + np.arange(1, steps + 1)
+        return (np.flatnonzero(self._is_due(depths).any(0)) + 1).tolist()
+
+    def _is_due(self, depths: np.ndarray) -> np.ndarray:
+        job = self._head.job
+        is_between = (job.burn_in < depths) & (depths < job.options.depth)
+        return is_between & (depths % job.options.halt_every == 0)
+
+    def look(self, step: int) -> None:
+        head, trajectory = self._head, self._head.trajectory
+        logits = {name: head.logits(name) for name in READOUTS}
+        halt = cast(Tensor, head.dynamics.readout(head.observation(head.job.readout))[1])
+        due_at = upload(trajectory.depths * self._is_due(trajectory.depths), halt.device)
+        halts = (halt > 0) & head.is_finite(logits["mean"])
+        self._logits = self._or_kept(logits)
+        self._halted_at = self._halted_at.where(self._halted_at > 0, due_at * halts)
+
+    def _or_kept(self, logits: dict[str, Tensor]) -> dict[str, Tensor]:
+        has_halted = per_example(self._halted_at > 0, logits["mean"])
+        kept = {name: each.where(has_halted, logits[name]) for name, each in self._logits.items()}
+        return logits | kept
+
+    def finish(self, figures: list[Figures], logits: list[dict[str, Tensor]]) -> None:
+        figures[0].halted_at = self._halted_at
+        logits[0] = self._or_kept(logits[0])
+
+
+class Convergence(Observer):
+    """Measures how far the last state's logits move, by which a restart can be chosen."""
+
+    def __init__(self, head: Head, carried: Carried) -> None:
+        self._head = head
+        self._carried = carried
+
+    def begin(self, steps: int) -> Iterable[int]:
+        options = self._head.job.options
+        self._changes: list[Tensor] = []
+        self._before: Tensor | float | None = None
+        watched = _last_updates(self._head, steps, CONVERGENCE_WINDOW)
+        if options.early_stop and not options.halt:
+            watched = min(steps, CONVERGENCE_WINDOW)
+        return range(steps - watched, steps + 1) if watched else ()
+
+    def look(self, step: int) -> None:
+        head = self._head
+        logits = head.logits("last") if head.trajectory.depths[0] else 0.0
+        if self._before is not None:
+            change = shift_of(cast(Tensor, logits), self._before)
+            change = change.norm(dim=head.job.task.class_axis) if change.dim() > 1 else change.abs()
+            self._changes.append(by_example(change).mean(1))
+        self._before = logits
+
+    def finish(self, figures: list[Figures], logits: list[dict[str, Tensor]]) -> None:
+        if self._changes:
+            number = self._head.number
+            earlier = self._carried.changes.get(number)
+            changes, newest = _after(earlier, torch.stack(self._changes), CONVERGENCE_WINDOW)
+            figures[number].changes = changes
+            self._carried.changes[number] = newest
+
+
+class MostConfident(Observer):
+    """Keeps the logits of each example's most confident depth: Deep Thinking's own readout."""
+
+    def __init__(self, head: Head) -> None:
+        self._head = head
+        self._best: tuple[Tensor, Tensor] | None = None  # the confidence and the logits
+
+    def begin(self, steps: int) -> Iterable[int]:
+        return range(1, steps + 1)
+
+    def look(self, step: int) -> None:
+        model: Any = self._head.job.model
+        logits = self._head.logits("last")
+        confidence = model.confidence(logits, self._head.trajectory.x)
+        best, best_logits = self._best or (confidence, logits)
+        is_better = per_example(confidence > best, logits)
+        self._best = confidence.maximum(best), logits.where(is_better, best_logits)
+
+    def finish(self, figures: list[Figures], logits: list[dict[str, Tensor]]) -> None:
+        if self._best is not None and logits:
+            logits[self._head.number]["max_confidence"] = self._best[1]
+
+
+class Lyapunov(Observer):
+    """Follows a tangent vector and all of the state, for each example's exponent and regime."""
+
+    def __init__(self, job: Job, trajectory: Trajectory) -> None:
+        self._depth = job.options.depth
+        self._trajectory = trajectory
+        self._twin = trajectory.differentiable()
+        self._tangents = Tangents(trajectory.state, 1, trajectory.dynamics.mask)
+        parts = trajectory.dynamics.measured(trajectory.state)
+        self._motion = Motion(parts, self._depth, job.options.window)
+
+    def begin(self, steps: int) -> Iterable[int]:
+        self._steps = steps
+        return range(steps + 1)
+
+    def look(self, step: int) -> None:
+        state = self._trajectory.state
+        reached = int(self._trajectory.depths[0])
+        if step > 0:
+            self._motion.update(self._trajectory.dynamics.measured(state))
+        # The first quarter is a transient, and the second turns the vector.
+        if step < self._steps and reached >= self._depth // 4:
+            with Snapshot(self._twin.modules or (), state):  # so that it draws as the step will
+                self._tangents.push(self._twin, state, reached, counts=reached >= self._depth // 2)
+
+    def finish(self, figures: list[Figures], logits: list[dict[str, Tensor]]) -> None:
+        if self._trajectory.depths[0] == self._depth:
+            exponent = self._tangents.exponents()[:, 0]
+            regime = self._motion.regimes(exponent)
+            for each in figures:
+                each.lyapunov = exponent
+                each.regime = regime
+
+
+def _last_updates(head: Head, steps: int, count: int) -> int:
+    """Count the next window's updates that may be among the last `count` of some trajectory."""
+    options = head.job.options
+    if options.stops:
+        return steps
+    after_window = options.depth - int(head.trajectory.depths.max()) - steps
+    return min(steps, max(0, count - after_window))
+
+
+def _after(earlier: Tensor | None, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Put (updates, batch) values after `count` earlier ones, and return the newest by row too."""
+    if earlier is None:
+        earlier = values.new_zeros(values.shape[1], count)
+    joined = torch.cat([earlier.T, values])
+    return joined, joined[-count:].T
 
 
 class Scorer:
-    """Advances a trajectory. Given its own `rule`, the loop scores by itself, and `heads` too."""
+    """Advances one batch a window at a time, for all the jobs that share its trajectory."""
 
-    def __init__(
-        self,
-        job: Job,
-        trajectory: Trajectory,
-        answers: Answers,
-        rule: Rule | None,
-        heads: Sequence[Head] = (),
-    ) -> None:
-        self.answers, self._job, self._trajectory = answers, job, trajectory
-        self.is_fused = rule is not None
-        if heads:
-            trajectory.loop.add_heads(heads)
-        self._cells: Tensor | int = 1
-        if rule == "classes":  # a kernel sums the loss, and every example counts alike
-            cells = by_example(answers.scored).sum(1, True).clamp(min=1)
-            self._cells = cells.repeat(1 + len(heads), 1)
-        self._predictions: Tensor | None = None  # (2, batch, ...)
-        self._repeated: dict[int, Answers] = {}
+    def __init__(self, jobs: Sequence[Job], trajectory: Trajectory, carried: Carried) -> None:
+        self.trajectory = trajectory
+        self._job = jobs[0]
+        self._carried = carried
+        with no_host_sync():
+            loop = trajectory.loop
+            self.is_fused = loop.rule is not None and all(job.rule == loop.rule for job in jobs)
+            if self.is_fused and jobs[1:]:
+                loop.add_heads([cast(Any, job.model)._head_weights() for job in jobs[1:]])
+            self._heads = []
+            for number, job in enumerate(jobs):
+                kind = Head if self.is_fused or number == 0 else SeparateHead
+                self._heads.append(kind(job, trajectory, carried.target, number))
+            self._observers = self._choose_observers()
+        if not self.is_fused and loop.total is not None:
+            self._heads[0].score()  # a rearranged batch needs its predictions again
+            self._heads[0].take_scores()
+
+    def _choose_observers(self) -> list[Observer]:
+        options = self._job.options
+        observers: list[Observer] = []
+        if options.halt:
+            observers.append(Halting(self._heads[0]))
+        if options.restarts > 1:
+            observers += [Convergence(head, self._carried) for head in self._heads]
+        if options.max_confidence:
+            observers += [MostConfident(head) for head in self._heads]
+        if options.lyapunov:
+            observers.append(Lyapunov(self._job, self.trajectory))
+        return observers
 
     @functools.cached_property
-    def watch(self) -> Watch:
-        dynamics, state, rows = (
-            self._trajectory.dynamics,
-            self._trajectory.state,
-            len(self._trajectory),
-        )
+    def watch(self) -> StateDistances:
+        """What measures the state's movement, within a fused loop too."""
+        dynamics = self.trajectory.dynamics
+        state = self.trajectory.state
+        rows = len(self.trajectory)
+        options = self._job.options
 
         def watched(state: State) -> Tensor:
             values = dynamics.watched(state).reshape(rows, -1)
             return values if values.is_floating_point() else values.float()
 
-        options = self._job.options
-        measure = backends.choose_one("distances", dynamics.backend, watched(state)).build()
-        return Watch(watched, measure, state, options.window, options.early_stop)
-
-    def run(
-        self, steps: int, watch: Watch | None = None, look: Callable[[], None] | None = None
-    ) -> list[Scored]:
-        """`look` is called after each update."""
-        if not steps:
-            return []
-        if not self.is_fused:
-            return self._in_bulk(steps, watch, look)
-        found = []
-        for count in [steps] if look is None else [1] * steps:
-            scores = self._trajectory.score(count, self.answers.target, watch)
-            found.append(
-                Scored(scores.flags, torch.stack([scores.wrong, scores.loss / self._cells], 2))
-            )
-            if look is not None:
-                look()
-        return found
-
-    def _logits(self) -> list[Tensor]:
-        return [self._trajectory.mean()[0], self._trajectory.last_logits().clone()]
-
-    def _answers_for(self, copies: int) -> Answers:
-        if copies not in self._repeated:
-            examples = trees.join([(self.answers.x, self.answers.target)] * copies)
-            self._repeated[copies] = Answers(self._job.task, *examples)
-        return self._repeated[copies]
-
-    def _in_bulk(
-        self, steps: int, watch: Watch | None, look: Callable[[], None] | None
-    ) -> list[Scored]:
-        trajectory, found, kept = self._trajectory, [], []
-        if self._predictions is None and trajectory.loop.total is not None:
-            self._predictions = torch.stack([self.answers.predict(z) for z in self._logits()])
-        inputs = sum(part.numel() for part in trees.tensors(self.answers.x))
-        for step in range(1, steps + 1):
-            trajectory.advance(1)
-            kept += self._logits()
-            if watch is not None:
-                watch.look(trajectory.loop)
-            if look is not None:
-                look()
-            if step == steps or len(kept) * (kept[0].numel() + inputs) >= VALUES[kept[0].is_cpu]:
-                found.append(self._judge(kept))
-                kept = []
-        return found
-
-    def _judge(self, kept: list[Tensor]) -> Scored:
-        """As one large batch: both readouts of each depth, one after the other."""
-        answers, logits, shape = (
-            self._answers_for(len(kept)),
-            torch.cat(kept),
-            (-1, 2, len(kept[0])),
+        measure = select.choose_one("distances", dynamics.backend, watched(state)).build()
+        return StateDistances(
+            watched, measure, state, options.window, means=options.early_stop, mask=dynamics.mask
         )
-        prediction, measures = self._job.measure(answers, logits)
-        now, measures = prediction.unflatten(0, shape), measures.unflatten(0, shape).movedim(1, -1)
-        before = now[0] if self._predictions is None else self._predictions
-        before, self._predictions = torch.cat([before[None], now[:-1]]).flatten(0, 2), now[-1]
-        changed = answers.differences(prediction, before).unflatten(0, shape).movedim(1, -1) > 0
-        finite = sound_rows(logits).unflatten(0, shape)[:, 0]
-        return Scored(flags.of(measures[:, :, WRONG] > 0, changed, finite), measures)
+
+    def advance(self, steps: int) -> Window:
+        """Queue a window of `steps` updates."""
+        trajectory, job = self.trajectory, self._job
+        reached = int(trajectory.depths.max())
+        watched = _last_updates(self._heads[0], steps, max(RESIDUAL_WINDOW, job.options.window))
+        looks: dict[int, list[Callable[[int], None]]] = {steps - watched: [], steps: []}
+        for observer in self._observers:
+            for step in observer.begin(steps):
+                looks.setdefault(step, []).append(observer.look)
+
+        fused_scores = []
+        done = 0
+        watch = None
+        for step in sorted(looks):
+            if self.is_fused and step > done:
+                fused_scores.append(trajectory.score(step - done, self._carried.target, watch))
+            elif not self.is_fused:
+                for depth in range(reached + done + 1, reached + step + 1):
+                    trajectory.advance(1)
+                    self._after_update(depth, watch)
+            done = step
+            if watched and step == steps - watched:
+                watch = self.watch
+                watch.begin(trajectory.state)
+            for look in looks[step]:
+                look(step)
+
+        if self.is_fused:
+            scores: Sequence[Scored | None] = self._by_head(join_rows(fused_scores))
+        else:
+            scores = [head.take_scores() for head in self._heads]
+        return self._finish(steps, watched, [Figures(scored) for scored in scores])
+
+    def _after_update(self, depth: int, watch: StateDistances | None) -> None:
+        if watch is not None:
+            watch.look(self.trajectory.loop)
+        for head in self._heads:
+            head.follow()
+            if self._job.is_scored[depth]:
+                head.score()
+
+    @functools.cached_property
+    def _loss_divisor(self) -> Tensor | int:
+        """A kernel sums the loss over the cells, and under plain classes examples count alike."""
+        if self._job.rule != "classes":
+            return 1
+        cells = by_example(self._heads[0].labelled.scored).sum(1, keepdim=True)
+        return cells.clamp(min=1).repeat(len(self._heads), 1)
+
+    def _by_head(self, scores: Any) -> list[Scored]:
+        measures = torch.stack([scores.wrong, scores.loss / self._loss_divisor], 2)
+        rows = len(self.trajectory)
+        return list(map(Scored, scores.flags.split(rows, 1), measures.split(rows, 1)))
+
+    def _finish(self, steps: int, watched: int, figures: list[Figures]) -> Window:
+        trajectory, carried, options = self.trajectory, self._carried, self._job.options
+        if watched:
+            distances = self.watch.distances(watched)
+            residuals, newest = _after(carried.residuals, distances[..., 0], RESIDUAL_WINDOW)
+            carried.residuals = newest
+            returns = distances[..., 1] < return_tolerance(self.watch.before.dtype)
+            for each in figures:
+                each.residuals = residuals
+                each.returns = returns
+
+        may_end = options.stops or trajectory.depths.max() == options.depth
+        keeps_logits = options.early_stop or options.restarts > 1
+        needs_logits = keeps_logits or self.is_fused or options.halt or options.max_confidence
+        logits = []
+        with no_host_sync():
+            for head, each in zip(self._heads, figures, strict=True):
+                if may_end and needs_logits:
+                    logits.append({name: head.logits(name) for name in READOUTS})
+                    each.finite = head.is_finite(logits[-1]["mean"])
+                elif not self.is_fused:  # a fused loop flags its own overflows
+                    each.finite = head.is_finite(head.sums()[0])
+        for observer in self._observers:
+            observer.finish(figures, logits)
+        if options.early_stop:
+            figures[0].settled, logits[0]["limit"] = self._settled(steps)
+
+        windows = []
+        for number, head in enumerate(self._heads):
+            answers = None
+            if logits:
+                read = [name for name in logits[number] if name != "limit"]
+                predictions = {name: head.labelled.predict(logits[number][name]) for name in read}
+                answers = Answers(predictions, logits[number] if keeps_logits else {})
+            elif may_end and head.predictions is not None:
+                answers = Answers(dict(zip(READOUTS, head.predictions, strict=True)), {})
+            backend = trajectory.dynamics.backend
+            windows.append(HeadWindow(steps, backend, head.labelled, figures[number], answers))
+        return Window(windows)
+
+    def _settled(self, steps: int) -> tuple[Tensor, Tensor]:
+        """Return which rows early stopping may end, and the logits of their window's mean."""
+        trajectory, options = self.trajectory, self._job.options
+        history = self._carried.history or History.empty(trajectory)
+        if steps == options.window:
+            history = history.after(self.watch, trajectory)
+        self._carried.history = history
+        settled = has_settled(history, self._heads[0].labelled, trajectory.depths, options)
+        return settled, history.logits[0]

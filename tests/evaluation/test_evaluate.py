@@ -7,12 +7,9 @@ import pytest
 import torch
 
 import imr_fast
-from imr_fast.evaluation import portrait, schedule
-from imr_fast.evaluation.job import Job
-from imr_fast.evaluation.options import Options
-from imr_fast.evaluation.portrait import portray
-from imr_fast.tasks.mazes.task import Pixels
+from imr_fast.evaluation import pca
 from imr_fast.tasks.sources import load_data
+from tests.evaluation.spying import batches_of
 from tests.helpers import DT32, python, small_eqr
 
 MAZES = ("--data", "ood-mazes:9,19", "--limit", 3, "--device", "cpu")
@@ -67,7 +64,8 @@ def contracting_eqr():
         {},
         {"noise": 0.05, "restarts": 2},
         {"early_stop": True, "noise": 1e-4, "depth": 83},
-        {"halt": True, "seed": 3},
+        {"halt": True, "halt_every": 5, "seed": 3},
+        {"halt": True, "halt_every": 3, "early_stop": True, "restarts": 2},
     ],
 )
 def test_results_do_not_depend_on_the_batch(options):
@@ -86,16 +84,11 @@ def test_results_do_not_depend_on_the_batch(options):
 
 
 def test_a_stopped_example_gives_its_place_to_the_next(monkeypatch):
-    sizes, advance = [], schedule.advance
-    monkeypatch.setattr(
-        schedule,
-        "advance",
-        lambda job, batch, n: sizes.append(set(batch.trajectory.depths)) or advance(job, batch, n),
-    )
+    batches = batches_of(monkeypatch)
     imr_fast.run_evaluation(
         imr_fast.load(DT32), "ood-mazes:9", limit=12, depth=200, early_stop=True, batch=4, window=10
     )
-    assert any(len(depths) > 1 for depths in sizes)
+    assert any(len(set(depths)) > 1 for depths in batches)
 
 
 def test_the_max_confidence_readout():
@@ -115,7 +108,7 @@ def test_the_command_writes_a_report(command):
     report = report_in("out")
     assert "stable correct" in printed and "By size" in printed
     expected = {
-        "format": 1,
+        "format": 2,
         "examples": 6,
         "examples_per_process": [6],
         "depth": 60,
@@ -174,7 +167,6 @@ def test_an_interrupted_evaluation_resumes():
         model,
         "ood-mazes:9,19",
         out="out",
-        resume=True,
         progress=lambda *a: seen.append(a),
         **options,
     )
@@ -246,12 +238,23 @@ def test_compare_gives_the_mean_and_sd_over_seeds(command):
     assert "its depth differs" in command("compare", "a", "d", status=2)
 
 
-@pytest.mark.parametrize("kept", [0, portrait.KEPT])
-def test_the_principal_components_equal_those_of_the_stored_trajectory(monkeypatch, kept):
-    monkeypatch.setattr(portrait, "KEPT", kept)
+@pytest.fixture
+def drawn(monkeypatch):
+    """The portraits that would have gone onto a page."""
+    portraits = []
+    monkeypatch.setattr(
+        "imr_fast.reports.write.write_page", lambda *given: portraits.append(given[2])
+    )
+    return portraits
+
+
+@pytest.mark.parametrize("kept", [0, pca.MOST_KEPT])
+def test_the_principal_components_equal_those_of_the_stored_trajectory(monkeypatch, drawn, kept):
+    monkeypatch.setattr(pca, "MOST_KEPT", kept)
     model, part = imr_fast.load(DT32), load_data("ood-mazes:9", "test", 1).parts[0]
+    imr_fast.run_evaluation(model, "ood-mazes:9", limit=1, depth=20, out="out")
+    plane = drawn[0].planes[0]
     with torch.no_grad():
-        plane = portray(Job(model, Pixels(), Options(depth=20)), part, 0, [20]).planes[0]
         x = part.batch([0])[0]
         states = [
             model.projection(x).relu(),
@@ -264,11 +267,9 @@ def test_the_principal_components_equal_those_of_the_stored_trajectory(monkeypat
 
 
 @pytest.mark.parametrize("budget", [0, 2**20])
-def test_the_portrait_of_a_step_that_draws_its_own_noise(monkeypatch, budget):
+def test_the_portrait_of_a_step_that_draws_its_own_noise(monkeypatch, drawn, budget):
     """With no budget, every pass computes the states again. The counter has no batch's axis."""
-    drawn = []
-    monkeypatch.setattr(portrait, "KEPT", budget)
-    monkeypatch.setattr("imr_fast.reports.folder.write_page", lambda *given: drawn.append(given[2]))
+    monkeypatch.setattr(pca, "MOST_KEPT", budget)
     scales = torch.tensor([9.0, 1.0, 0.0])
     model = imr_fast.ImR(
         lambda state, x: (scales * torch.randn_like(x), state[1] + 1),
@@ -290,11 +291,9 @@ def test_the_portrait_of_a_step_that_draws_its_own_noise(monkeypatch, budget):
 
 
 @pytest.mark.parametrize(("name", "data"), [(DT32, "ood-mazes:9"), ("sudoku-small", "sudoku")])
-def test_the_regions_are_the_same_point_by_point_as_in_batches(monkeypatch, name, data):
-    drawn = []
-    monkeypatch.setattr("imr_fast.reports.folder.write_page", lambda *given: drawn.append(given[2]))
-    for budget in (portrait.AT_ONCE, 0):
-        monkeypatch.setattr(portrait, "AT_ONCE", budget)
+def test_the_regions_are_the_same_point_by_point_as_in_batches(monkeypatch, drawn, name, data):
+    for budget in (pca.STATES_AT_ONCE, 0):
+        monkeypatch.setattr(pca, "STATES_AT_ONCE", budget)
         imr_fast.run_evaluation(imr_fast.load(name), data, limit=1, depth=60, out=str(budget))
     batched, single = (each.planes[0].regions for each in drawn)
     assert 0 < batched.mean() < 1 and (batched == single).all()

@@ -1,4 +1,3 @@
-import json
 import math
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from imr_fast.checkpoints import own
 from imr_fast.training.optimizers import rate_factor
 from imr_fast.training.resolve import read_settings, resolve
 from tests import outside
-from tests.helpers import FIXTURES, TINY, flags, lively_dt, small_eqr
+from tests.helpers import TINY, flags, lively_dt, small_eqr
 
 DATA = torch.randn(6, 3, generator=torch.Generator().manual_seed(0)), torch.arange(6) % 3
 
@@ -33,14 +32,6 @@ def test_modules_in_a_closure_are_in_eval_mode_and_in_the_hash():
     assert first["loss"] == again["loss"] and nets[0].training
     assert nets[0][1].num_batches_tracked == 0
     assert first["model_sha256"] == again["model_sha256"] != other["model_sha256"]
-
-
-def test_the_hash_of_a_model_is_that_of_release_1():
-    stored = json.loads((FIXTURES / "format-1/eval/report.json").read_text())
-    report = imr_fast.run_evaluation(
-        imr_fast.load(FIXTURES / "format-1"), TINY["data"], limit=1, depth=1
-    )
-    assert report["model_sha256"] == stored["model_sha256"]
 
 
 @pytest.mark.parametrize("options", [{}, {"early_stop": True, "window": 4, "restarts": 2}])
@@ -80,7 +71,7 @@ def test_options_that_can_do_nothing_say_so():
             imr_fast.run_evaluation(eqr, **data, **{option: True})
     with pytest.warns(UserWarning, match="--restarts repeats one trajectory"):
         imr_fast.run_evaluation(lively_dt(4), "dt-mazes:size=3", limit=1, depth=1, restarts=2)
-    (note,) = imr_fast.run_evaluation(eqr, **data, restarts=2, halt=True, window=8)["notes"]
+    (note,) = imr_fast.run_evaluation(eqr, **data, restarts=2, halt=True, halt_every=8)["notes"]
     assert "stability window reaches back to depth 1" in note
     assert not imr_fast.run_evaluation(eqr, **data, stability_window=9)["notes"]
 

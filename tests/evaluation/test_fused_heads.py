@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import imr_fast
-from imr_fast.evaluation import together
+from imr_fast.evaluation import scoring
 from imr_fast.evaluation.run import Subject, evaluate_all
 from imr_fast.kernels import backends
 from imr_fast.kernels.eqr import fused_loop
@@ -19,8 +19,8 @@ from tests.kernels.conftest import quicker_interpreter  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
-def no_tape(monkeypatch):
-    monkeypatch.delattr(together, "on_tape")
+def no_separate_heads(monkeypatch):
+    monkeypatch.delattr(scoring, "SeparateHead")
 
 
 def examples_for(model, count=3, image=(7, 10)):

@@ -6,19 +6,17 @@ import pytest
 import torch
 
 import imr_fast
-from imr_fast.core import trees
-from imr_fast.core.answers import Answers
+from imr_fast.core.tensors import tensors_in
 from imr_fast.engine.trajectory import Trajectory
-from imr_fast.evaluation import schedule
-from imr_fast.evaluation.job import Job
-from imr_fast.evaluation.options import Options
-from imr_fast.evaluation.scoring import Scorer
+from imr_fast.evaluation.job import Job, Options
+from imr_fast.evaluation.scoring import Carried, Scorer
 from imr_fast.evaluation.solving import solve_batch
 from imr_fast.kernels.eqr import fused_loop
 from imr_fast.tasks.mazes.task import Pixels
 from imr_fast.tasks.sources import load_data
 from imr_fast.tasks.sudoku.task import Sudoku
 from tests import outside, recording
+from tests.evaluation.spying import batches_of
 from tests.helpers import DEVICE, DT32, batch_for, lively_dt, small_eqr
 from tests.kernels.conftest import quicker_interpreter  # noqa: F401
 
@@ -75,7 +73,10 @@ def test_a_further_depth_takes_under_two_operators_and_a_window_one_read(plain):
         ({}, {"depth": 80, "window": 9}),
         ({"mixing": "attention", "prefix": 0}, {"depth": 20, "burn_in": 7, "window": 3}),
         ({"prefix": 11}, {**STOPPING, "batch": 3, "burn_in": 6}),
-        ({}, {"depth": 23, "window": 5, "noise": 0.2, "restarts": 2, "halt": True, "batch": 3}),
+        (
+            {},
+            {"depth": 23, "window": 5, "noise": 0.2, "restarts": 2, "halt": True, "halt_every": 5},
+        ),
     ],
 )
 def test_the_native_loop_scores_as_plain_pytorch_does(two_threads, sizes, options):
@@ -94,29 +95,28 @@ def test_the_native_watch_equals_the_plain_one(two_threads, monkeypatch, name):
     monkeypatch.setattr("imr_fast.kernels.native.FLOPS_PER_CALL", 1)
     model = contracting() if name == "eqr" else lively_dt(16)
     x, task = batch_for(model), imr_fast.Task() if name == "eqr" else Pixels()
-    job = Job(model, task, Options(early_stop=True, window=5))
-    answers, found = Answers(task, x, model.predict(model(x, depth=1).mean_logits, x)), []
+    job = Job(model, task, Options(early_stop=True, window=5, restarts=2))
+    target, found = model.predict(model(x, depth=1).mean_logits, x), []
     for backend in ("native", "reference"):
         with torch.no_grad():
             trajectory = Trajectory(model, x, seeds=torch.arange(3), backend=backend)
-            scorer = Scorer(job, trajectory, answers, trajectory.loop.rule)
-            for _ in range(2):
-                scorer.watch.begin(trajectory.state)
-                scorer.run(2, scorer.watch), scorer.run(3, scorer.watch)
+            scorer = Scorer([job], trajectory, Carried(target))
+            scorer.advance(5), scorer.advance(5)
         assert scorer.is_fused == (backend == "native")
-        found.append(trees.tensors((scorer.watch.norms, scorer.watch.sums, scorer.watch.observed)))
+        found.append(tensors_in((scorer.watch.norms, scorer.watch.sums, scorer.watch.observed)))
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
-def test_a_target_past_the_classes_and_an_overflow(backend):
+def test_an_overflow_ends_its_example(backend):
     model, (x, y) = contracting(), tokens(3)
-    x[:2], x[2, 0], y[0, 1] = x[:2].clamp(max=4), 5, 9
+    x[:2], x[2, 0] = x[:2].clamp(max=4), 5
     model.embedding.data[5] = torch.nan
     with pytest.warns(RuntimeWarning, match="1 of 2"):
         report = imr_fast.run_evaluation(model, (x, y), depth=130, backend=backend)
     assert [row.updates for row in report.rows] == [130, 30]
-    assert report["loss"]["mean"][-1] is None
+    alone = imr_fast.run_evaluation(model, (x[:1], y[:1]), depth=130, backend=backend)
+    assert report["loss"]["mean"] == pytest.approx(alone["loss"]["mean"], rel=1e-4)
 
 
 @pytest.mark.kernel
@@ -147,11 +147,10 @@ def test_a_recorded_window_of_the_fused_loop(monkeypatch):
 
 @pytest.mark.parametrize("options", [{"depth": 25}, {"early_stop": True, "depth": 73}])
 def test_reading_late_changes_nothing_and_batches_shrink_by_halves(graphed, monkeypatch, options):
-    model, sizes, advance = imr_fast.load(DT32, device=graphed.device), [], schedule.advance
-    monkeypatch.setattr(schedule, "advance", lambda *a: sizes.append(len(a[1])) or advance(*a))
+    model, batches = imr_fast.load(DT32, device=graphed.device), batches_of(monkeypatch)
     options = {"limit": 9, "batch": 6, "window": 5, **options}
     late = imr_fast.run_evaluation(model, "dt-mazes:size=5", **options)
-    assert set(sizes) <= {6, 3, 2, 1}
+    assert set(map(len, batches)) <= {6, 3, 2, 1}
     graphed.off()
     assert_same_reports(late, imr_fast.run_evaluation(model, "dt-mazes:size=5", **options))
     assert not late["early_stop"] or len({row.updates for row in late.rows}) > 2
@@ -159,7 +158,7 @@ def test_reading_late_changes_nothing_and_batches_shrink_by_halves(graphed, monk
 
 @pytest.mark.parametrize("options", [{}, {"early_stop": True, "noise": 1e-3, "batch": 3}])
 def test_a_module_is_evaluated_on_its_graphs(graphed, options):
-    module, data = outside.module().to(graphed.device), outside.running_maxima(5)
+    module, data = outside.module(cuda_graph=True).to(graphed.device), outside.running_maxima(5)
     found = imr_fast.run_evaluation(module, data, depth=150, window=20, burn_in=3, **options)
     graphed.off()
     truth = imr_fast.run_evaluation(module, data, depth=150, window=20, burn_in=3, **options)

@@ -12,10 +12,9 @@ import torch
 import imr_fast
 from imr_fast import cli
 from imr_fast.errors import BackendError
-from imr_fast.evaluation import schedule
+from imr_fast.evaluation.loop import Scoring
 from imr_fast.evaluation.solving import solve_batch
 from imr_fast.kernels import backends, cards
-from imr_fast.reports import folder as output
 from imr_fast.reports.tables import remarks
 from imr_fast.tasks.mazes import files as maze_files
 from imr_fast.tasks.mazes import grids as mazes
@@ -36,7 +35,7 @@ MAZE = mazes.lattice_maze(9, True, "0")
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch):
     """They take a second for each report."""
-    monkeypatch.setattr(output, "accuracy_plots", lambda _: {})
+    monkeypatch.setattr("imr_fast.reports.plots.accuracy_plots", lambda _: {})
 
 
 @pytest.fixture
@@ -99,8 +98,8 @@ def interrupt_at(limit):
     ("capability", "flags", "for_eqr", "for_dt"),
     [
         (None, [], torch.float32, torch.float32),
-        (75, [], torch.float32, torch.float16),
-        (80, [], torch.bfloat16, torch.float16),
+        (75, [], torch.float16, torch.float16),
+        (80, [], torch.float16, torch.float16),
         (90, ["--precision", "float32"], torch.float32, torch.float32),
     ],
 )
@@ -138,20 +137,19 @@ def test_overflows_run_again_in_float32_and_the_model_stays_as_it_was(how):
 
 
 def test_one_restart_that_overflows_sends_the_whole_example_again(monkeypatch):
-    advance, ran = schedule.advance, []
+    advance, ran = Scoring.advance, []
 
-    def overflow_once(job, batch, steps):
-        for row, track in enumerate(batch.tracks):
-            if job.model.dtype == torch.float32:
-                ran.append((track.index, track.restart))
-            elif (track.index, track.restart) == (1, 2):
-                batch.trajectory.loop.state[0][row] = torch.inf
-        return advance(job, batch, steps)
+    def overflow_once(scoring, batch, steps):
+        if batch.trajectory.model.dtype == torch.float32:
+            ran.append(len(batch))
+        else:  # the third restart of the second example
+            batch.trajectory.loop.state[0][5] = torch.inf
+        return advance(scoring, batch, steps)
 
-    monkeypatch.setattr(schedule, "advance", overflow_once)
+    monkeypatch.setattr(Scoring, "advance", overflow_once)
     model = small_eqr(cells=16).compute_in(torch.float16)
     report = imr_fast.run_evaluation(model, "sudoku:size=4", limit=3, depth=2, restarts=3)
-    assert ran == [(1, 0), (1, 1), (1, 2)] and report["rerun_in_float32"] == 1
+    assert ran == [3] and [row.rerun_in_float32 for row in report.rows] == [False, True, False]
 
 
 @pytest.mark.parametrize(("dtype", "reruns"), [(torch.float16, 4), (torch.bfloat16, 0)])
@@ -187,11 +185,7 @@ def test_reruns_are_shown_and_drawn_without_the_named_backend(command, card, bin
     assert binds[-3:] == [(rows, "reference", torch.float32) for rows in (1, 20, 20)]
     assert Path("out/trajectory.png").exists()
     with Path("out/examples.csv").open() as file:
-        header, *rows = csv.reader(file)
-    older = (FIXTURES / "format-1" / "eval" / "examples.csv").read_text().splitlines()[0]
-    place = len(older.split(","))
-    assert header[: place + 1] == [*older.split(","), "rerun_in_float32"]
-    assert [row[place] for row in rows] == ["1"] * 4
+        assert [row["rerun_in_float32"] for row in csv.DictReader(file)] == ["1"] * 4
 
 
 @pytest.mark.slow
@@ -249,7 +243,7 @@ def test_a_report_of_format_1_keeps_its_precision_and_compares_with_a_new_one(co
     assert report_in()["precision"] == "float32"
     command("evaluate", *same, "--overwrite")
     printed = command("compare", f"old:mean={old}", "new:mean=out", "--out", "joined")
-    assert "old: float32, new: bfloat16" in printed
+    assert "old: float32, new: float16" in printed
 
 
 @pytest.mark.parametrize(
@@ -284,8 +278,8 @@ def test_progress_with_nothing_left_still_tells_what_ran(card, binds, monkeypatc
 
     card(90)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    with monkeypatch.context() as patch:
-        patch.setattr("imr_fast.evaluation.progress.Progress.clear", lambda _: None)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("imr_fast.reports.write.write_figures", lambda *_: 1 / 0)
         evaluate()
     if format_1:
         path = Path("out/progress-0.json")
@@ -293,15 +287,19 @@ def test_progress_with_nothing_left_still_tells_what_ran(card, binds, monkeypatc
         del stored["backends"], stored["tf32"]
         by_degree = [entry for entry in stored.pop("sums") if entry[0] == "start_degree"]
         stored["correct"] = [[9, degree, sums[0][:2]] for _, degree, sums in by_degree]
+        for row in stored["rows"]:
+            row |= row.pop("groups")
         path.write_text(json.dumps(stored))
     card(None)
     report = evaluate()
-    assert (report["backend"], report["tf32"]) == ("auto-3", None if format_1 else True)
+    assert (report["backend"], report["tf32"]) == (
+        ("unknown", None) if format_1 else ("auto-3", True)
+    )
 
 
 def test_on_a_gpu_auto_sees_only_batches_of_the_real_size(card, binds, monkeypatch):
     card(90)
-    monkeypatch.setattr("imr_fast.evaluation.run.batch_size", lambda *_: 5)
+    monkeypatch.setattr("imr_fast.evaluation.loop.batch_size", lambda *_, **__: 5)
     model = imr_fast.load(DT32)
     report = imr_fast.run_evaluation(model, "ood-mazes:9", limit=6, depth=2, out="out")
     assert [size for size, backend, _ in binds if backend == "auto"] == [3, 3]

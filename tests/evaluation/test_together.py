@@ -7,16 +7,14 @@ import json
 import math
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 import imr_fast
 from imr_fast.errors import InputError
-from imr_fast.evaluation import progress, together
+from imr_fast.evaluation import resume
 from imr_fast.evaluation.run import Subject, evaluate_all
-from imr_fast.reports import plots
-from imr_fast.reports.tables import Entry
+from tests.evaluation.spying import batches_of
 from tests.helpers import DT32, with_other_head
 
 
@@ -32,11 +30,9 @@ def assert_same_report(found, truth):
 
 
 @pytest.fixture
-def sources(monkeypatch):
-    """The batches that were really computed for several heads."""
-    made, make = [], together._advancing
-    monkeypatch.setattr(together, "_advancing", lambda *given: made.append(1) or make(*given))
-    return made
+def windows(monkeypatch):
+    """One entry for each window that was really computed."""
+    return batches_of(monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -47,12 +43,12 @@ def sources(monkeypatch):
         (DT32, "ood-mazes:9", {"max_confidence": True}),
     ],
 )
-def test_each_heads_figures_are_those_of_evaluating_it_alone(sources, name, data, options):
+def test_each_heads_figures_are_those_of_evaluating_it_alone(windows, name, data, options):
     first = imr_fast.load(name)
     models = [first, with_other_head(first), with_other_head(first)]
     options = {"limit": 3, "depth": 23, "window": 10, "stability_window": 5, "batch": 6, **options}
     reports = evaluate_all([*map(Subject, models)], data, **options)
-    assert len(sources) == 1 and reports[0]["loss"] != reports[1]["loss"]
+    assert len(windows) == 3 and reports[0]["loss"] != reports[1]["loss"]
     for model, report in zip(models, reports, strict=True):
         assert_same_report(report, imr_fast.run_evaluation(model, data, **options))
 
@@ -67,29 +63,30 @@ def test_heads_under_graphs(graphed):
         assert_same_report(report, imr_fast.run_evaluation(subject.model, "sudoku", **options))
 
 
-def test_what_cannot_share_a_pass(sources):
+def test_what_cannot_share_a_pass(windows):
     first = imr_fast.load("sudoku-small")
     head, block = with_other_head(first), copy.deepcopy(first)
     block.layers[0].down.data[0, 0] += 1
     options = {"limit": 1, "depth": 8, "window": 2, "stability_window": 2}
     evaluate_all([Subject(first), Subject(block), Subject(head, seed=1)], "sudoku", **options)
     evaluate_all([Subject(first), Subject(head)], "sudoku", early_stop=True, **options)
-    assert not sources
+    assert sum(not depths.any() for depths in windows) == 5
 
 
-def test_a_head_that_the_step_reads_is_part_of_the_trajectory():
+def test_a_head_that_the_step_reads_is_part_of_the_trajectory(windows):
     def build(is_tied):
         torch.manual_seed(0)
         head, step = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
         inner = torch.nn.Sequential(step, head) if is_tied else step
-        model = imr_fast.ImR(lambda s, x: inner(s), head)
-        model._adopt_closures()
-        return model
+        return imr_fast.ImR(lambda s, x: inner(s), head, start=torch.clone)
 
     for is_tied in (False, True):
         first, second = build(is_tied), build(is_tied)
         second.head.bias.data += 1
-        assert together.same_trajectory(first, second) != is_tied
+        windows.clear()
+        data = torch.randn(3, 2), torch.zeros(3, dtype=torch.long)
+        evaluate_all([Subject(first), Subject(second)], data, depth=2)
+        assert len(windows) == 1 + is_tied
 
 
 def test_the_command_compares_and_goes_on_after_an_interruption(command, monkeypatch):
@@ -97,7 +94,7 @@ def test_the_command_compares_and_goes_on_after_an_interruption(command, monkeyp
     for folder, model in (("a", first), ("b", with_other_head(first))):
         imr_fast.save(model, f"{folder}/best.safetensors")
     options = {"limit": 4, "depth": 9, "batch": 1, "stability_window": 3, "pictures": False}
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(resume, "SECONDS_BETWEEN_SAVES", 0)
 
     def stop(done, total):
         if done > total / 2:
@@ -179,27 +176,3 @@ def test_lyapunov_on_the_command_line_and_tables_of_80_columns(command):
     )
     with pytest.raises(InputError, match="cannot go with stopping"):
         imr_fast.run_evaluation(logistic_family(), "sudoku", lyapunov=True, early_stop=True)
-
-
-def test_a_swinging_curve_has_no_more_marks_than_a_flat_one():
-    report = {"accuracy": {"mean": [0.5] * 5000, "last": [0.2, 0.8] * 2500}, "extrapolated": None}
-    axes = plots.Figure().add_subplot()
-    entries = [Entry(readout, readout, [report]) for readout in ("mean", "last")]
-    plots._whole(axes, entries, lambda each: each["accuracy"], "")
-    marks = [line.get_xdata() for line in axes.lines if line.get_markevery() != []]
-    assert [*map(len, marks)] == [6, 6] and not {*marks[0]} & {*marks[1]}
-
-
-@pytest.mark.parametrize("count", [2, 4, 8])
-def test_equal_curves_all_show(count):
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
-    from matplotlib.colors import to_rgb
-
-    report = {"accuracy": {"mean": [0.5] * 200}, "extrapolated": None}
-    figure = plots.Figure(figsize=(5, 3), dpi=110)
-    entries = [Entry(str(number), "mean", [report]) for number in range(count)]
-    plots._whole(figure.add_subplot(), entries, lambda each: each["accuracy"], "")
-    (canvas := FigureCanvasAgg(figure)).draw()
-    pixels = np.asarray(canvas.buffer_rgba())[..., :3] / 255
-    for number in range(count):
-        assert (abs(pixels - to_rgb(f"C{number}")).max(-1) < 0.05).sum() > 20
