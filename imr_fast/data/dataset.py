@@ -205,6 +205,11 @@ class Part:
     def __len__(self) -> int:
         return self.inputs.shape[0]
 
+    @property
+    def is_one_array(self) -> bool:
+        """Whether `inputs` gives a plain array, and no pytree and no pairs."""
+        return self.labels is not None and isinstance(self.inputs[:1], np.ndarray)
+
     def read(self, rows: Any) -> tuple[Any, Tensor]:
         """Return the inputs and the labels of some rows, in their own dtypes."""
         if self.labels is None:
@@ -267,11 +272,6 @@ class Part:
 
     def first(self, limit: int | None) -> "Part":
         return self if limit is None or limit >= len(self) else self.select(np.arange(limit))
-
-    def first_groups(self, limit: int | None) -> "Part":
-        if limit is None:
-            return self
-        return self.select_groups(np.arange(min(limit, len(self.bounds) - 1)))
 
 
 @dataclass(frozen=True)

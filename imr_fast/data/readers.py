@@ -19,10 +19,17 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    WeightedRandomSampler,
+    default_collate,
+)
 
 from imr_fast.core.noise import seeded
-from imr_fast.core.tensors import map_named, named_leaves
+from imr_fast.core.tensors import map_named, named_leaves, select_rows
 from imr_fast.data.dataset import DataSet, Part, Ragged, Rows, Tree, chunks, row_numbers, unlabelled
 from imr_fast.errors import InputError, naming
 from imr_fast.files import replacing
@@ -178,28 +185,38 @@ def _from_pairs(dataset: Any) -> Part:
         return _part(*_join_pairs([items.pair(row) for row in range(count)]))
 
 
+def _pairs_in(batch: Any) -> list[Any]:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise InputError("each batch of the DataLoader must be a pair, (inputs, targets)")
+    part = from_arrays(*batch)
+    return [select_rows(part.read([row]), 0) for row in range(len(part))]
+
+
+@dataclass(frozen=True)
+class _Collated:
+    """A DataLoader's items, each collated as a batch of its own, which so needs no padding."""
+
+    items: Any
+    collate: Callable[[list[Any]], Any]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Any:
+        return _pairs_in(self.collate([self.items[index]]))[0]
+
+
 def _pairs_of_loader(loader: DataLoader[Any]) -> Any:
     """Return a DataLoader's examples one by one, so that none is shuffled, padded or dropped."""
     items: Any = loader.dataset
     with seeded(0):
         if isinstance(items, IterableDataset):
             items = list(items)
-        elif not isinstance(loader.sampler, DistributedSampler):
+        elif not isinstance(loader.sampler, DistributedSampler | WeightedRandomSampler):
             items = Subset(items, sorted(loader.sampler))
         if loader.batch_sampler is None:  # each item is a batch already
-            batches = [loader.collate_fn(item) for item in items]
-        elif loader.collate_fn is torch.utils.data.default_collate:
-            return items
-        else:
-            batches = [loader.collate_fn([items[index]]) for index in range(len(items))]
-    if not all(isinstance(batch, tuple | list) and len(batch) == 2 for batch in batches):
-        raise InputError("each batch of the DataLoader must be a pair, (inputs, targets)")
-    parts = [from_arrays(*batch) for batch in batches]
-    return [_row(part.read([row])) for part in parts for row in range(len(part))]
-
-
-def _row(batch: Any) -> Any:
-    return map_named(lambda _, values: values if values is None else values[0], batch)
+            return [pair for item in items for pair in _pairs_in(loader.collate_fn(item))]
+    return items if loader.collate_fn is default_collate else _Collated(items, loader.collate_fn)
 
 
 def from_memory(data: Any) -> DataSet:
@@ -534,3 +551,9 @@ class Request:
     limit: int | None = None  # of examples of each size; in "train", of puzzles with their variants
     needs_labels: bool = True
     samples: bool = False  # whether the limit takes a seeded sample, and not the first
+
+    def limited(self, part: Part) -> Part:
+        """Keep the first examples of a part, or in "train" its first groups."""
+        if self.split != "train" or self.limit is None:
+            return part.first(self.limit)
+        return part.select_groups(np.arange(min(self.limit, len(part.bounds) - 1)))

@@ -311,11 +311,7 @@ def read_arc(document: Document, request: Request) -> DataSet:
                     "the file of solutions beside its challenges, or use `predict`"
                 )
     data = collection.split("train" if request.split == "train" else "test")
-    (part,) = data.parts
-    part = (
-        part.first_groups(request.limit) if request.split == "train" else part.first(request.limit)
-    )
-    return data.with_parts(part).assuming(
+    return data.with_parts(request.limited(data.parts[0])).assuming(
         f"{document.name}: each ARC task has {AUGMENTATIONS} augmentations. TRM and HRM use 1,000; "
         "for those, run `imr-fast data export` with --augmentations 1000."
     )

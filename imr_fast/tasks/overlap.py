@@ -24,7 +24,7 @@ def _kind(task: Task) -> str:
 
 def signatures(task: Task, part: Part) -> np.ndarray | None:
     """Hash each input, alike for the symmetries of one puzzle. Return None for a pytree."""
-    if part.labels is None or not isinstance(part.inputs[:1], np.ndarray):
+    if not part.is_one_array:
         return None
     if part.lengths is not None:  # without the padding, which depends on the other examples
         hashes = [

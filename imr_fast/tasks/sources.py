@@ -32,7 +32,14 @@ from imr_fast.tasks.builtin import RuledTask
 from imr_fast.tasks.mazes import io as maze_io
 from imr_fast.tasks.mazes import task as mazes
 from imr_fast.tasks.sudoku import io as sudoku_io
-from imr_fast.tasks.sudoku.task import BOXES, NanoTrmSudoku, Sudoku, sudoku_set
+from imr_fast.tasks.sudoku.task import (
+    BOXES,
+    NanoTrmSudoku,
+    Sudoku,
+    SudokuForm,
+    in_tokens,
+    sudoku_set,
+)
 
 Source = str | os.PathLike[str]
 
@@ -318,11 +325,15 @@ def _sudoku_task(data: DataSet, consumer: _Consumer) -> Sudoku | None:
 def _for_model(data: DataSet, consumer: _Consumer, *, has_labels: bool) -> DataSet:
     """Encode the data as the model takes it, or refuse it by the name of its format."""
     if maze_io.is_unfinished(data):
-        data = maze_io.for_model(data, consumer.info, has_labels=has_labels)
+        takes_images = consumer.task in (mazes.MazeImages.name, mazes.Pixels.name)
+        if takes_images or consumer.info.input_axes == 3:
+            data = maze_io.as_images(data, has_labels=has_labels)
+        else:
+            data = maze_io.as_squares(data, consumer.info.cells, has_labels=has_labels)
     elif task := _sudoku_task(data, consumer):
-        data = sudoku_io.in_tokens(data, task, has_labels=has_labels) or data
+        data = in_tokens(data, task, has_labels=has_labels)
     for part in data.parts:
-        if part.labels is None or not isinstance(part.inputs[:1], np.ndarray):
+        if not part.is_one_array:
             continue
         shape = tuple(part.inputs.shape[1:])
         if consumer.task == Sudoku.name and data.task is None and data.classes is None:
@@ -465,7 +476,7 @@ def puzzles_for(source: str, model: Any) -> tuple[RuledTask, list[Puzzle]]:
     data = _for_model(data, consumer, has_labels=False)
     task = tasks.TASKS[data.task or "classes"]()
     if isinstance(task, Sudoku):
-        form = sudoku_io.SudokuForm(task.blank)
+        form = SudokuForm(task.blank)
         return task, [Puzzle(x, form) for x in data.parts[0].inputs[:]]
     if isinstance(task, RuledTask) and isinstance(data.parts[0].form, maze_io.MazeForm):
         return task, [MazePuzzle(x, part.form) for part in data.parts for x in part.inputs[:]]

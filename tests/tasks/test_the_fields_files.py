@@ -159,6 +159,11 @@ def test_a_wrong_row_among_digit_arrays_is_refused():
         imr_fast.run_evaluation(imr_fast.load("sudoku-small"), (puzzles, ANSWERS), depth=1)
 
 
+def test_digits_whose_labels_solve_nothing_are_not_taken_for_tokens():
+    with pytest.raises(ValueError, match="in digits, but its targets do not solve them"):
+        imr_fast.run_evaluation(imr_fast.load("sudoku-small"), (PUZZLES, ANSWERS[::-1]), depth=1)
+
+
 def test_your_own_model_gets_its_digits_untouched():
     seen = []
 

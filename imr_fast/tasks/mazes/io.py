@@ -13,8 +13,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from imr_fast.core.model import ModelInfo
-from imr_fast.data.dataset import Converted, DataSet, Form, Joined, Part, Rows, unlabelled
+from imr_fast.data.dataset import Converted, DataSet, Form, Part, Rows, unlabelled
 from imr_fast.data.readers import (
     ArrayFile,
     Document,
@@ -368,7 +367,7 @@ def _label(entry: Entry) -> np.ndarray:
 def read(
     entries_of: Callable[[Document], Iterator[Entry]], documents: list[Document], request: Request
 ) -> DataSet:
-    """Read the mazes of some files as (N, rows, columns) tokens, for `for_model` to finish."""
+    """Read the mazes of some files as (N, rows, columns) tokens, which no model takes yet."""
     entries = itertools.chain.from_iterable(map(entries_of, documents))
     parts = []
     for shape, run in itertools.groupby(
@@ -385,49 +384,45 @@ def read(
     return DataSet(documents[0].name, MazeTokens.name, TOKENS, parts)
 
 
-def is_unfinished(data: DataSet) -> bool:
-    """Tell whether this is what `read` returns."""
-    return isinstance(data.parts[0].form, MazeForm) and data.parts[0].size is None
+def as_images(data: DataSet, *, has_labels: bool) -> DataSet:
+    """Draw the mazes that `read` found as Deep Thinking's images, when they are needed."""
 
-
-def for_model(data: DataSet, info: ModelInfo, *, has_labels: bool) -> DataSet:
-    """Give what `read` found the form that a model takes: images, or square grids of tokens."""
-    if info.input_axes == 3:
-        parts = [_as_images(part, has_labels=has_labels) for part in data.parts]
-        return dataclasses.replace(data, task=MazeImages.name, classes=2, parts=parts)
-    sides = [max(part.inputs.shape[1:]) for part in data.parts]
-    if info.cells:
-        sides = [max(side, math.isqrt(info.cells)) for side in sides]
-    elif has_labels:
-        sides = [max(sides)] * len(sides)
-    parts = [
-        _as_square(part, side, has_labels=has_labels)
-        for part, side in zip(data.parts, sides, strict=True)
-    ]
-    if has_labels and len(parts) > 1 and len(set(sides)) == 1:  # training takes a single part
-        labels = Joined([cast(Rows, part.labels) for part in parts])
-        parts = [Part(Joined([part.inputs for part in parts]), labels, sides[0], ignored=0)]
-    return data.with_parts(*parts)
-
-
-def _as_images(part: Part, *, has_labels: bool) -> Part:
     def images(grids: np.ndarray) -> np.ndarray:
         return np.stack([to_image(from_tokens(grid)) for grid in grids])
 
-    labels = cast(Rows, part.labels)
-    if has_labels:
-        labels = Converted(labels, lambda grids: to_pixels(grids >= START))
-    size = max(1, part.inputs.shape[1] - 2)
-    return Part(Converted(part.inputs, images), labels, size, form=part.form)
+    parts = []
+    for part in data.parts:
+        labels = cast(Rows, part.labels)
+        if has_labels:
+            labels = Converted(labels, lambda grids: to_pixels(grids >= START))
+        size = max(1, part.inputs.shape[1] - 2)
+        parts.append(Part(Converted(part.inputs, images), labels, size, form=part.form))
+    return dataclasses.replace(data, task=MazeImages.name, classes=2, parts=parts)
 
 
-def _as_square(part: Part, side: int, *, has_labels: bool) -> Part:
-    def flat(grids: Any) -> np.ndarray:
+def as_squares(data: DataSet, cells: int | None, *, has_labels: bool) -> DataSet:
+    """Pad the mazes that `read` found with walls to squares, of `cells` if the model needs that."""
+
+    def flat(grids: Any, side: int) -> np.ndarray:
         margins = [(0, 0), (0, side - grids.shape[1]), (0, side - grids.shape[2])]
         return np.pad(grids, margins, constant_values=WALL).reshape(len(grids), -1)
 
-    labels = flat(part.labels) if has_labels else part.labels
-    return Part(flat(part.inputs), labels, side, ignored=0, form=part.form)
+    sides = [max(*part.inputs.shape[1:], math.isqrt(cells or 0)) for part in data.parts]
+    if has_labels:  # in one part, which training needs
+        side = max(sides)
+        inputs = np.concatenate([flat(part.inputs, side) for part in data.parts])
+        labels = np.concatenate([flat(part.labels, side) for part in data.parts])
+        return data.with_parts(Part(inputs, labels, side, ignored=0))
+    parts = [
+        Part(flat(part.inputs, side), part.labels, side, form=part.form)
+        for part, side in zip(data.parts, sides, strict=True)
+    ]
+    return data.with_parts(*parts)
+
+
+def is_unfinished(data: DataSet) -> bool:
+    """Tell whether this is what `read` returns."""
+    return isinstance(data.parts[0].form, MazeForm) and data.parts[0].size is None
 
 
 # The image folders of easy-to-hard

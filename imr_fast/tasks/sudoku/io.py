@@ -1,11 +1,10 @@
-"""Sudoku as people store it: lines, grids, tables, JSON, Parquet, XML and arrays.
+"""Sudoku as people store it: lines, grids, tables, JSON, Parquet and XML.
 
 A reader of text yields `Entry`s, and `read` checks them by the rules, many at a time. What might be
 a damaged puzzle is an error that names its line, and is never skipped.
 """
 
 import contextlib
-import dataclasses
 import html
 import itertools
 import math
@@ -17,19 +16,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from imr_fast.data.dataset import Converted, DataSet, Form, Part, chunks, unlabelled
+from imr_fast.data.dataset import DataSet, Part, unlabelled
 from imr_fast.data.readers import Document, Request, is_answer_name, is_input_name, split_fields
-from imr_fast.errors import InputError
+from imr_fast.errors import InputError, naming
 from imr_fast.tasks.sudoku.task import (
     BOXES,
-    NanoTrmSudoku,
+    LENGTHS,
     Sudoku,
+    SudokuForm,
     are_consistent,
     are_solutions,
-    units,
+    check_rules,
 )
 
-LENGTHS = {side * side for side in BOXES}
 LARGER_SIDES = (12, 16, 25)  # which are refused by name
 
 _CELLS = re.compile(r"[0-9._]+")
@@ -51,9 +50,11 @@ class Entry(NamedTuple):
 def _resembles_grid(text: str) -> bool:
     """Tell whether a field is a whole grid, sound or damaged, and no date, hash or number."""
     others = _CELLS.sub("", text)
-    if len(text) in LENGTHS:
-        return (len(set(others)) <= 1 and len(text) - len(others) >= 4) or _is_long_grid(text)
-    return _is_long_grid(text) or (len(text) > 16 and not others and text.count(".") != 1)
+    if _is_long_grid(text):
+        return True
+    if len(text) in LENGTHS:  # perhaps with another mark for its blanks
+        return len(set(others)) <= 1 and len(text) - len(others) >= 4
+    return len(text) > 16 and not others and text.count(".") != 1
 
 
 def _is_long_grid(text: str) -> bool:
@@ -93,9 +94,7 @@ def _pick_columns(texts: Sequence[str], names: Sequence[str]) -> tuple[int | Non
     others = [place for place in grids if place != puzzle]
     solving = [place for place in others if _solves(texts[place], texts[puzzle])]
     if names:
-        expected = [
-            place for place in others if place < len(names) and is_answer_name(names[place])
-        ]
+        expected = [n for n, name in enumerate(names) if n in others and is_answer_name(name)]
     else:
         expected = [place for place in others if 2 * len(texts[place]) > len(texts[puzzle])]
     both = [place for place in expected if place in solving]
@@ -164,6 +163,18 @@ def _fields(line: str) -> tuple[list[str], str]:
     return [_SPACING.sub("", field).removeprefix("=").strip("\"'") for field in fields], delimiter
 
 
+def _is_rule(line: str) -> bool:
+    """Tell a line between boxes, or an empty one, from a row of blanks."""
+    return bool(_RULE.fullmatch(line) and ("." not in line or re.search("[-=─═]{2}", line)))
+
+
+def _is_header(fields: list[str]) -> bool:
+    """Tell whether these name a table's columns. A lone word may as well be a title."""
+    words = [field for field in fields if re.search("[a-zA-Z]", field)]
+    has_grid = any(map(_resembles_grid, fields))
+    return len(words) > 1 and any(map(is_input_name, words)) and not has_grid
+
+
 def _cell_by_cell(fields: list[str], lengths: Iterable[int]) -> str | None:
     """Return the cells of a spreadsheet's row that has one in each column, and blanks empty."""
     if len(fields) - 1 in lengths and not fields[-1]:  # a delimiter ends the line
@@ -209,7 +220,8 @@ class _TextReader:
         self._name = name
         self._header: list[str] = []
         self._columns: _Columns | None = None
-        self._sections: list[str] = []  # of an .sdk file
+        self._is_sdk = False
+        self._section = ""
         self._rows: list[str] = []  # of the grid that is being read
         self._first_row = ""  # its place
 
@@ -223,17 +235,12 @@ class _TextReader:
         content = self._content(line)
         if content is None:
             return None
-        try:
+        with naming(where):
             fields, delimiter = _fields(content)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from error
         is_empty_row = self._rows and len(fields) == len(self._rows[0]) and not any(fields)
-        is_rule = _RULE.fullmatch(content) and (
-            re.search("[-=─═]{2}", content) or "." not in content
-        )
-        if is_rule and not is_empty_row:
+        if _is_rule(content) and not is_empty_row:
             return None
-        if self._is_header(fields):
+        if _is_header(fields):
             self._header = fields
             return None
         entry = self._whole_puzzle(where, fields, delimiter)
@@ -246,22 +253,15 @@ class _TextReader:
     def _content(self, line: str) -> str | None:
         """Return the line without its comment, or None if that leaves nothing to read."""
         if section := _SECTION.fullmatch(line):
-            self._sections.append(section[1].replace(" ", "").lower())
+            self._section = section[1].replace(" ", "").lower()
+            self._is_sdk |= self._section == "puzzle"
             return None
-        if "puzzle" in self._sections[:9] and self._sections[-1] in _NOT_PUZZLES:
+        if self._is_sdk and self._section in _NOT_PUZZLES:
             return None
         comment = _COMMENT.search(line)
         if comment is None or _NAMED_ROW.search(line, comment.start()):
             return line
         return line[: comment.start()] or None
-
-    @staticmethod
-    def _is_header(fields: list[str]) -> bool:
-        """A lone word may as well be a title, and its column needs no header anyway."""
-        words = sum(bool(re.search("[a-zA-Z]", field)) for field in fields)
-        return (
-            words > 1 and any(map(is_input_name, fields)) and not any(map(_resembles_grid, fields))
-        )
 
     def _whole_puzzle(self, where: str, fields: list[str], delimiter: str) -> Entry | None:
         if cells := _cell_by_cell(fields, LENGTHS):
@@ -277,11 +277,11 @@ class _TextReader:
             )
         if puzzle is None:
             return None
-        if answer is None and not names and puzzle == 0 and re.match(r"\d+$", "".join(fields[1:2])):
+        has_count = not names and puzzle == 0 and len(fields) > 1 and fields[1].isdecimal()
+        if has_count and answer is None:
             return Entry(where, texts[0], solutions=int(fields[1]))
-        self._columns = _Columns(delimiter, len(fields), len(texts[puzzle]), puzzle, answer)
-        if self._columns.cells not in LENGTHS or len(texts) > len(fields):
-            self._columns = None
+        if len(texts[puzzle]) in LENGTHS:
+            self._columns = _Columns(delimiter, len(fields), len(texts[puzzle]), puzzle, answer)
         return Entry(where, texts[puzzle], None if answer is None else texts[answer])
 
     def _add_row(self, where: str, row: str) -> Entry | None:
@@ -461,12 +461,11 @@ def is_opensudoku(document: Document) -> bool:
 
 
 def from_opensudoku(document: Document) -> Iterator[Entry]:
-    """No XML parser is needed for one attribute, and none gets to expand entities."""
+    """Yield each game. One attribute needs no XML parser, so none gets to expand entities."""
     for number, game in enumerate(filter(None, _GAME.findall(document.text())), 1):
         data = _GAME_DATA.search(game)
-        yield Entry(
-            f"{document.name}, game {number}", html.unescape(data[2]).strip() if data else ""
-        )
+        puzzle = html.unescape(data[2]).strip() if data else ""
+        yield Entry(f"{document.name}, game {number}", puzzle)
 
 
 # From entries to a data set
@@ -514,24 +513,6 @@ def _check_text(text: str, role: str, where: str) -> None:
     raise InputError(f"{where}: {cause}")
 
 
-def _check_rules(puzzle: np.ndarray, answer: np.ndarray | None, where: str) -> None:
-    side = math.isqrt(len(puzzle))
-    if not 0 <= puzzle.min() <= puzzle.max() <= side:
-        raise InputError(f"{where}: holds values that are neither a blank nor a digit to {side}")
-    members = np.sort(puzzle[units(side)])
-    twice = (members[:, 1:] == members[:, :-1]) & (members[:, 1:] > 0)
-    if twice.any():
-        unit, place = np.argwhere(twice)[0]
-        raise InputError(
-            f"{where}: conflicting givens: digit {members[unit, place]} is twice in "
-            f"{('row', 'column', 'box')[unit // side]} {unit % side + 1}"
-        )
-    if answer is not None and not (
-        len(answer) == len(puzzle) and are_solutions(puzzle[None], answer[None])[0]
-    ):
-        raise InputError(f"{where}: the answer is not a solution of the puzzle")
-
-
 def _check_entry(entry: Entry, cells: int, *, needs_answer: bool) -> None:
     """Raise the error that says what is wrong with an entry, if anything is."""
     _check_text(entry.puzzle, "puzzle", entry.where)
@@ -539,7 +520,7 @@ def _check_entry(entry: Entry, cells: int, *, needs_answer: bool) -> None:
     if entry.answer is not None:
         _check_text(entry.answer, "answer", entry.where)
         answer = _digits([entry.answer])[0]
-    _check_rules(_digits([entry.puzzle])[0], answer, entry.where)
+    check_rules(_digits([entry.puzzle])[0], answer, entry.where)
     if needs_answer and answer is None:
         raise InputError(f"{entry.where}: the puzzle has no answer to train on or to score by")
     if len(entry.puzzle) != cells:
@@ -607,134 +588,3 @@ def read(
     )
     warnings.warn(sentence, stacklevel=2)
     return data.assuming(sentence)
-
-
-# Arrays, and the way back from a model's tokens
-
-
-@dataclass(frozen=True)
-class SudokuForm(Form):
-    """Puzzles that were given as text. An answer keeps the givens, and is in digits."""
-
-    blank: int = Sudoku.blank  # the model's token
-
-    def answer(self, x: np.ndarray, prediction: np.ndarray) -> np.ndarray:
-        return (np.where(x > self.blank, x, prediction) - self.blank).clip(min=0)
-
-    def text(self, x: np.ndarray, prediction: np.ndarray | None = None) -> str:
-        digits = self.answer(x, x if prediction is None else prediction)
-        return "".join(map(str, digits.tolist())).replace("0", ".")
-
-    def drawing(self, x: np.ndarray, prediction: np.ndarray) -> str:
-        """Lay the answer out as a grid, with lines between its boxes."""
-        side = math.isqrt(len(x))
-        tall, wide = BOXES[side]
-        boxes = np.array(list(self.text(x, prediction))).reshape(side, -1, wide)
-        lines = [" | ".join(" ".join(box) for box in row) for row in boxes]
-        rule = re.sub(r"[^|]", "-", lines[0]).replace("|", "+")
-        return f"\n{rule}\n".join("\n".join(lines[at : at + tall]) for at in range(0, side, tall))
-
-
-@dataclass(frozen=True)
-class _ArrayForm(Form):
-    """Puzzles in an array, where digit d is the value `zero` + d."""
-
-    shape: tuple[int, ...]  # of one example: a square, or a square's cells
-    side: int  # of the puzzle, which may fill only the square's upper left corner
-    zero: int
-    blank: int = Sudoku.blank  # the model's token
-
-    def cells(self, rows: np.ndarray) -> np.ndarray:
-        frame = math.isqrt(math.prod(self.shape))
-        corner = rows.reshape(-1, frame, frame)[:, : self.side, : self.side]
-        return corner.reshape(len(corner), self.side**2).astype(np.int64)
-
-    def answer(self, x: np.ndarray, prediction: np.ndarray) -> np.ndarray:
-        digits = SudokuForm(self.blank).answer(x, prediction).reshape(self.side, -1)
-        margin = math.isqrt(math.prod(self.shape)) - self.side
-        return np.pad(digits + self.zero, (0, margin)).reshape(self.shape)
-
-
-def _array_form(part: Part) -> _ArrayForm | None:
-    """Find the encoding in which most of a sample are puzzles: ours, digits, or nano-trm's."""
-    shape = tuple(part.inputs.shape[1:])
-    frame = math.isqrt(math.prod(shape))
-    if frame not in BOXES or [size for size in shape if size > 1] not in ([frame] * 2, [frame**2]):
-        return None
-    sample = part.inputs[part.sample()]
-    if not isinstance(sample, np.ndarray) or sample.dtype.kind not in "iuf" or (sample % 1).any():
-        return None
-    sides = np.sqrt((sample != 0).reshape(len(sample), -1).sum(1))
-    is_padded = sides[0] in BOXES and (sides == sides[0]).all() and sample[sample != 0].min() == 2
-    encodings = [(frame, 1), (frame, 0), (frame, 2)]
-    for side, zero in [(int(sides[0]), 2)] * bool(is_padded) + encodings:
-        form = _ArrayForm(shape, side, zero)
-        if are_consistent(form.cells(sample) - zero).mean() > 0.5:
-            return form
-    return None
-
-
-def _label_digits(part: Part, form: _ArrayForm, zero: int, rows: Any) -> np.ndarray:
-    """Return the answers as digits. A cell that is not scored counts as the puzzle's."""
-    assert part.labels is not None
-    labels = form.cells(part.labels[rows])
-    is_scored = (labels >= 0) & (labels != part.ignored)
-    return np.where(is_scored, labels - zero, form.cells(part.inputs[rows]) - form.zero)
-
-
-def _label_zero(part: Part, form: _ArrayForm) -> int | None:
-    """Find the value that digit 0 would have among the labels. They may count from 0, too."""
-    if part.labels is None or math.prod(part.labels.shape[1:]) != math.prod(form.shape):
-        return None
-    rows = part.sample()
-    puzzles = form.cells(part.inputs[rows]) - form.zero
-    for zero in (1, 0, 2, -1):
-        if are_solutions(puzzles, _label_digits(part, form, zero, rows)).mean() > 0.5:
-            return zero
-    return None
-
-
-def in_tokens(data: DataSet, task: Sudoku, *, has_labels: bool) -> DataSet | None:
-    """Return arrays of Sudoku in the tokens of `task`, or None if they hold something else.
-
-    Their meaning decides how they are read, since digits are within the range of the tokens too.
-    """
-    part = data.parts[0]
-    if not has_labels and math.prod(part.inputs.shape) in LENGTHS and len(part) > 1:
-        part = Part(part.inputs[:][None], unlabelled(1))  # one puzzle, with no axis for examples
-    form = _array_form(part) if len(data.parts) == 1 and part.labels is not None else None
-    label_zero = _label_zero(part, form) if form and has_labels else task.blank
-    if form is None or label_zero is None:
-        return None
-    facts: dict[str, Any] = {"task": task.name, "classes": form.side + task.blank + 1}
-    if (form.zero, label_zero, form.shape) == (task.blank, task.blank, (form.side**2,)):
-        return data if has_labels else dataclasses.replace(data, parts=[part], **facts)
-    for first, rows in chunks(part.inputs):
-        puzzles = form.cells(rows) - form.zero
-        answers = None
-        is_sound = are_consistent(puzzles)
-        if has_labels:
-            answers = _label_digits(part, form, label_zero, slice(first, first + len(rows)))
-            is_sound &= are_solutions(puzzles, answers)
-        for row in np.flatnonzero(~is_sound):
-            where = f"{data.name}, example {first + row}"
-            _check_rules(puzzles[row], None if answers is None else answers[row], where)
-
-    def convert_labels(rows: np.ndarray) -> np.ndarray:
-        labels = form.cells(rows)
-        is_scored = (labels >= 0) & (labels != part.ignored)
-        return np.where(is_scored, labels - label_zero + task.blank, labels)
-
-    assert part.labels is not None
-    is_text = isinstance(part.form, SudokuForm)
-    part = dataclasses.replace(
-        part,
-        inputs=Converted(part.inputs, lambda rows: form.cells(rows) - form.zero + task.blank),
-        labels=Converted(part.labels, convert_labels) if has_labels else part.labels,
-        form=SudokuForm(task.blank) if is_text else dataclasses.replace(form, blank=task.blank),
-    )
-    written = ("digits, with 0 for a blank", "tokens", "nano-trm's tokens")[form.zero]
-    sentence = f"{data.name}: is read as {form.side}×{form.side} Sudoku in {written}."
-    if isinstance(task, NanoTrmSudoku):
-        sentence = f"{data.name}: digit d is given to the model as token d + 2, as in nano-trm."
-    return dataclasses.replace(data, parts=[part], **facts).assuming(sentence)

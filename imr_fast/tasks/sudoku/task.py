@@ -1,24 +1,28 @@
-"""Sudoku of 4×4, 6×6 and 9×9: the rules, the task, and a generator.
+"""Sudoku of 4×4, 6×6 and 9×9: the rules, the task, its encodings, and a generator.
 
 A grid is a flat array of digits, with 0 for a blank. As tokens, a blank is 1 and digit d is d + 1.
 """
 
+import dataclasses
 import functools
 import math
 import operator
 import random
-from typing import Any
+import re
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from imr_fast.data.dataset import IGNORE, DataSet, Part
+from imr_fast.data.dataset import IGNORE, Converted, DataSet, Form, Part, Rows, chunks, unlabelled
 from imr_fast.data.hashing import draw, scramble
 from imr_fast.errors import InputError
 from imr_fast.tasks.builtin import RuledTask
 
 BOXES = {4: (2, 2), 6: (2, 3), 9: (3, 3)}  # side: (rows, columns) of a box
+LENGTHS = {side * side for side in BOXES}
 FEWEST_GIVENS = {4: 4, 6: 9, 9: 22}  # removing digits at random hardly ever gets below these
 
 _WRONG_COLOUR = (0.96, 0.81, 0.81)
@@ -51,6 +55,25 @@ def are_solutions(puzzles: np.ndarray, answers: np.ndarray) -> np.ndarray:
     """Tell which of (N, cells) answers are full, consistent, and keep their puzzles' givens."""
     keep_givens = (answers > 0) & ((puzzles == 0) | (puzzles == answers))
     return keep_givens.all(1) & are_consistent(answers)
+
+
+def check_rules(puzzle: np.ndarray, answer: np.ndarray | None, where: str) -> None:
+    """Raise an error that says which rule a puzzle, or its answer, breaks."""
+    side = math.isqrt(len(puzzle))
+    if not 0 <= puzzle.min() <= puzzle.max() <= side:
+        raise InputError(f"{where}: holds values that are neither a blank nor a digit to {side}")
+    members = np.sort(puzzle[units(side)])
+    twice = (members[:, 1:] == members[:, :-1]) & (members[:, 1:] > 0)
+    if twice.any():
+        unit, place = np.argwhere(twice)[0]
+        raise InputError(
+            f"{where}: conflicting givens: digit {members[unit, place]} is twice in "
+            f"{('row', 'column', 'box')[unit // side]} {unit % side + 1}"
+        )
+    if answer is not None and not (
+        len(answer) == len(puzzle) and are_solutions(puzzle[None], answer[None])[0]
+    ):
+        raise InputError(f"{where}: the answer is not a solution of the puzzle")
 
 
 def symmetry(side: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -166,6 +189,152 @@ class NanoTrmSudoku(Sudoku):
     name = "sudoku-nano-trm"
     title = "Sudoku in nano-trm's tokens"
     blank = 2
+
+
+# Other encodings than the model's tokens, and the way back to them
+
+
+@dataclass(frozen=True)
+class SudokuForm(Form):
+    """Puzzles that were given as text. An answer keeps the givens, and is in digits."""
+
+    blank: int = Sudoku.blank  # the model's token
+
+    def answer(self, x: np.ndarray, prediction: np.ndarray) -> np.ndarray:
+        return (np.where(x > self.blank, x, prediction) - self.blank).clip(min=0)
+
+    def text(self, x: np.ndarray, prediction: np.ndarray | None = None) -> str:
+        digits = self.answer(x, x if prediction is None else prediction)
+        return "".join(map(str, digits.tolist())).replace("0", ".")
+
+    def drawing(self, x: np.ndarray, prediction: np.ndarray) -> str:
+        """Lay the answer out as a grid, with lines between its boxes."""
+        side = math.isqrt(len(x))
+        tall, wide = BOXES[side]
+        boxes = np.array(list(self.text(x, prediction))).reshape(side, -1, wide)
+        lines = [" | ".join(" ".join(box) for box in row) for row in boxes]
+        rule = re.sub(r"[^|]", "-", lines[0]).replace("|", "+")
+        return f"\n{rule}\n".join("\n".join(lines[at : at + tall]) for at in range(0, side, tall))
+
+
+@dataclass(frozen=True)
+class _ArrayForm(Form):
+    """Puzzles in an array, where digit d is the value `zero` + d."""
+
+    shape: tuple[int, ...]  # of one example: a square, or a square's cells
+    side: int  # of the puzzle, which may fill only the square's upper left corner
+    zero: int
+    blank: int = Sudoku.blank  # the model's token
+
+    def cells(self, rows: np.ndarray) -> np.ndarray:
+        frame = math.isqrt(math.prod(self.shape))
+        corner = rows.reshape(-1, frame, frame)[:, : self.side, : self.side]
+        return corner.reshape(len(corner), self.side**2).astype(np.int64)
+
+    def answer(self, x: np.ndarray, prediction: np.ndarray) -> np.ndarray:
+        digits = SudokuForm(self.blank).answer(x, prediction).reshape(self.side, -1)
+        margin = math.isqrt(math.prod(self.shape)) - self.side
+        return np.pad(digits + self.zero, (0, margin)).reshape(self.shape)
+
+
+def _array_form(part: Part) -> _ArrayForm | None:
+    """Find the encoding in which most of a sample are puzzles: ours, digits, or nano-trm's."""
+    shape = tuple(part.inputs.shape[1:])
+    frame = math.isqrt(math.prod(shape))
+    if frame not in BOXES or [size for size in shape if size > 1] not in ([frame] * 2, [frame**2]):
+        return None
+    sample = part.inputs[part.sample()]
+    if sample.dtype.kind not in "iuf" or (sample % 1).any():
+        return None
+    forms = [_ArrayForm(shape, frame, zero) for zero in (1, 0, 2)]
+    # nano-trm pads a smaller puzzle with zeros.
+    filled = set(np.count_nonzero(sample.reshape(len(sample), -1), axis=1).tolist())
+    forms[:0] = [_ArrayForm(shape, side, 2) for side in BOXES if filled == {side**2} != {frame**2}]
+    for form in forms:
+        if are_consistent(form.cells(sample) - form.zero).mean() > 0.5:
+            return form
+    return None
+
+
+def _labels_as_digits(part: Part, form: _ArrayForm, zero: int, rows: Any) -> np.ndarray:
+    """Return the answers of some rows. A cell that is not scored counts as the puzzle's."""
+    labels = form.cells(cast(Rows, part.labels)[rows])
+    is_scored = (labels >= 0) & (labels != part.ignored)
+    return np.where(is_scored, labels - zero, form.cells(part.inputs[rows]) - form.zero)
+
+
+def _label_zero(part: Part, form: _ArrayForm) -> int | None:
+    """Find the value that digit 0 would have among the labels, which may count from 0 too."""
+    if math.prod(cast(Rows, part.labels).shape[1:]) != math.prod(form.shape):
+        return None
+    rows = part.sample()
+    puzzles = form.cells(part.inputs[rows]) - form.zero
+    for zero in (1, 0, 2, -1):
+        if are_solutions(puzzles, _labels_as_digits(part, form, zero, rows)).mean() > 0.5:
+            return zero
+    return None
+
+
+def _check_every_row(name: str, part: Part, form: _ArrayForm, label_zero: int | None) -> None:
+    for first, rows in chunks(part.inputs):
+        puzzles = form.cells(rows) - form.zero
+        is_sound = are_consistent(puzzles)
+        answers: Any = [None] * len(rows)
+        if label_zero is not None:
+            answers = _labels_as_digits(part, form, label_zero, slice(first, first + len(rows)))
+            is_sound &= are_solutions(puzzles, answers)
+        for row in np.flatnonzero(~is_sound):
+            check_rules(puzzles[row], answers[row], f"{name}, example {first + row}")
+
+
+def _converted(part: Part, form: _ArrayForm, label_zero: int | None, blank: int) -> Part:
+    def inputs(rows: np.ndarray) -> np.ndarray:
+        return form.cells(rows) - form.zero + blank
+
+    def labels(rows: np.ndarray) -> np.ndarray:
+        cells = form.cells(rows)
+        is_scored = (cells >= 0) & (cells != part.ignored)
+        return np.where(is_scored, cells - label_zero + blank, cells)
+
+    if label_zero is not None:
+        part = dataclasses.replace(part, labels=Converted(cast(Rows, part.labels), labels))
+    given = part.form if isinstance(part.form, SudokuForm) else form
+    given = dataclasses.replace(given, blank=blank)
+    return dataclasses.replace(part, inputs=Converted(part.inputs, inputs), form=given)
+
+
+def in_tokens(data: DataSet, task: Sudoku, *, has_labels: bool) -> DataSet:
+    """Return arrays of Sudoku in the tokens of `task`, and any other data as it is.
+
+    Their meaning decides how they are read, since digits are within the range of the tokens too.
+    """
+    part = data.parts[0]
+    if len(data.parts) > 1 or not part.is_one_array:
+        return data
+    if not has_labels and math.prod(part.inputs.shape) in LENGTHS and len(part) > 1:
+        part = Part(part.inputs[:][None], unlabelled(1))  # one puzzle, with no axis for examples
+    form = _array_form(part)
+    if form is None:
+        return data
+    label_zero = _label_zero(part, form) if has_labels else None
+    if has_labels and label_zero is None:
+        if form.zero == 0 and form.side == 9 and data.classes is None:
+            raise InputError(
+                f"{data.name}: its inputs are Sudoku in digits, but its targets do not solve them; "
+                "to read the values as tokens, ask for the task classes"
+            )
+        return data
+    classes = form.side + task.blank + 1
+    sudoku = dataclasses.replace(data, task=task.name, classes=classes, parts=[part])
+    is_flat = form.shape == (form.side**2,)
+    if is_flat and form.zero == task.blank and label_zero in (None, task.blank):
+        return data if has_labels else sudoku  # with labels, `choose` says what it assumes
+    _check_every_row(data.name, part, form, label_zero)
+    written = ("digits, with 0 for a blank", "tokens", "nano-trm's tokens")[form.zero]
+    sentence = f"{data.name}: is read as {form.side}×{form.side} Sudoku in {written}."
+    if isinstance(task, NanoTrmSudoku):
+        sentence = f"{data.name}: digit d is given to the model as token d + 2, as in nano-trm."
+    return sudoku.with_parts(_converted(part, form, label_zero, task.blank)).assuming(sentence)
 
 
 # The generator
