@@ -552,7 +552,11 @@ class Request:
     needs_labels: bool = True
     samples: bool = False  # whether the limit takes a seeded sample, and not the first
 
-    def limited(self, part: Part) -> Part:
+    def capped(self, data: DataSet) -> DataSet:
+        """Apply the limit to data that was read whole."""
+        return data.sampled(self.limit) if self.samples else data.first(self.limit)
+
+    def first_of(self, part: Part) -> Part:
         """Keep the first examples of a part, or in "train" its first groups."""
         if self.split != "train" or self.limit is None:
             return part.first(self.limit)

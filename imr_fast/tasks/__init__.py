@@ -15,12 +15,13 @@ from imr_fast.tasks.builtin import BuiltinTask, Classes, RuledTask, traits, vali
 from imr_fast.tasks.mazes.task import MazeImages, MazeTokens, Pixels
 from imr_fast.tasks.prefix_sums import PrefixSums
 from imr_fast.tasks.sudoku.task import NanoTrmSudoku, Sudoku
+from imr_fast.tasks.text import Text
 
 __all__ = ["TASKS", "BuiltinTask", "Pixels", "choose", "name_of", "named", "traits", "validity"]
 
 TASKS: dict[str | None, type[BuiltinTask]] = {
     task.name: task
-    for task in (Sudoku, NanoTrmSudoku, MazeTokens, MazeImages, Pixels, PrefixSums, Classes)
+    for task in (Sudoku, NanoTrmSudoku, MazeTokens, MazeImages, Pixels, PrefixSums, Classes, Text)
 }
 Asked = Task | type[Task] | str | None
 
@@ -76,15 +77,16 @@ def choose(task: Task | None, data: DataSet, model: Any = None) -> tuple[Task, s
             )
     if task is not None:
         return task, f"task {name_of(task)}, as given"
-    if data.task is not None:
-        return TASKS[data.task](), f"task {data.task}"
+    if data.task is not None or info.task == Text.name:
+        name = data.task or Text.name
+        return TASKS[name](), f"task {name}"
     samples = [_sample(part) for part in data.parts]
-    for name, kind in TASKS.items():
+    for kind in TASKS.values():
         task = kind()
         if isinstance(task, RuledTask) and all(
             isinstance(x, Tensor) and task.obeys(x, target) for x, target in samples
         ):
-            return task, f"assumed task {name}, since the data obeys the rules of {task.title}"
+            return task, f"assumed task {task.name}, since the data obeys the rules of {task.title}"
     name = info.task or Classes.name
     return TASKS[name](), f"assumed task {name}, since the data is neither Sudoku nor mazes"
 

@@ -311,7 +311,7 @@ def read_arc(document: Document, request: Request) -> DataSet:
                     "the file of solutions beside its challenges, or use `predict`"
                 )
     data = collection.split("train" if request.split == "train" else "test")
-    return data.with_parts(request.limited(data.parts[0])).assuming(
+    return data.with_parts(request.first_of(data.parts[0])).assuming(
         f"{document.name}: each ARC task has {AUGMENTATIONS} augmentations. TRM and HRM use 1,000; "
         "for those, run `imr-fast data export` with --augmentations 1000."
     )

@@ -40,6 +40,7 @@ from imr_fast.tasks.sudoku.task import (
     in_tokens,
     sudoku_set,
 )
+from imr_fast.tasks.text import Text, read_text
 
 Source = str | os.PathLike[str]
 
@@ -204,27 +205,25 @@ def files_of(root: Path) -> list[Path]:
     ]
 
 
-def _read(source: Source, request: Request, consumer: "_Consumer") -> DataSet:
-    """Read one split of a name or a path, as it is stored."""
-    named = as_name(source)
-    documents = [] if named else [Document.open(place_of(source))]
-    splits = splits_of(source) if named else _splits(documents[0])
-    if splits and request.split not in splits:
-        raise InputError(f"{source}: has no {request.split} split, only {' and '.join(splits)}")
-    if named:
-        with naming(source):
-            return _named(*named, request)
-    if splits and not _is_arc(documents[0]):
-        paths = _split_in(documents[0].path, request.split)
-        sets = {(_SHARD.sub("", path.stem), path.suffix) for path in paths if path.is_file()}
-        if len(sets) > 1:
-            raise InputError(
-                f"{source}: has several {request.split} files "
-                f"({', '.join(path.name for path in paths)}); name the one to read"
-            )
-        documents = list(map(Document.open, paths))
-    found = formats.recognise(documents[0], consumer.subject)
-    return _read_format(found, documents, request, consumer)
+def _check_split(source: Source, split: str, splits: tuple[str, ...]) -> None:
+    if splits and split not in splits:
+        raise InputError(f"{source}: has no {split} split, only {' and '.join(splits)}")
+
+
+def _documents(source: Source, split: str) -> list[Document]:
+    """Return what holds one split of a path: one file or folder, or the shards of one set."""
+    document = Document.open(place_of(source))
+    splits = _splits(document)
+    _check_split(source, split, splits)
+    if not splits or _is_arc(document):
+        return [document]
+    paths = _split_in(document.path, split)
+    if len({(_SHARD.sub("", path.stem), path.suffix) for path in paths if path.is_file()}) > 1:
+        raise InputError(
+            f"{source}: has several {split} files ({', '.join(path.name for path in paths)}); "
+            "name the one to read"
+        )
+    return list(map(Document.open, paths))
 
 
 # Fitting data to a model
@@ -346,18 +345,33 @@ def _for_model(data: DataSet, consumer: _Consumer, *, has_labels: bool) -> DataS
     return data
 
 
+def _read(source: Source, request: Request, model: Any, consumer: _Consumer) -> DataSet:
+    """Read one split of a name or a path, as it is stored."""
+    if named := as_name(source):
+        _check_split(source, request.split, splits_of(source))
+        with naming(source):
+            return _named(*named, request)
+    documents = _documents(source, request.split)
+    if consumer.task != Text.name:
+        found = formats.recognise(documents[0], consumer.subject)
+        return _read_format(found, documents, request, consumer)
+    if len(documents) > 1 or documents[0].kind == "folder":
+        raise InputError(f"{source}: text is read from one file; name it")
+    return request.capped(read_text(documents[0].path, model))
+
+
 def _load(source: Any, request: Request, model: Any, task: Task | None) -> DataSet:
     if request.limit is not None:
         check_count("limit", request.limit, 1)
     consumer = _Consumer.of(model, task)
     if isinstance(source, str | os.PathLike):
         split = next((s for s in SPLITS if request.split in _SPLIT_NAMES[s]), request.split)
-        data = _read(source, dataclasses.replace(request, split=split), consumer)
+        data = _read(source, dataclasses.replace(request, split=split), model, consumer)
         data = dataclasses.replace(data, name=str(source))
-    elif request.samples:
-        data = from_memory(source).sampled(request.limit)
+    elif consumer.task == Text.name:
+        data = request.capped(read_text(source, model))
     else:
-        data = from_memory(source).first(request.limit)
+        data = request.capped(from_memory(source))
     return _for_model(data, consumer, has_labels=request.needs_labels)
 
 

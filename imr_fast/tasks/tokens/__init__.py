@@ -166,7 +166,7 @@ def read_tokens(document: Document, request: Request) -> DataSet:
         facts = _Facts.read(folder / "dataset.json")
     sets = {n: _read_set(folder, n, facts, needs_labels=request.needs_labels) for n in facts.sets}
     part = _joined(sets) if len(sets) > 1 else sets[facts.sets[0]]
-    part = request.limited(part)
+    part = request.first_of(part)
     if (tokens := facts.tokens) is not None:
         stem = "+".join(sets)
         path = folder / f"{stem}__inputs.npy"
