@@ -3,22 +3,34 @@ import types
 import pytest
 import torch
 
-from imr_fast import cli
+from imr_fast import cli, kernels, startup
 from imr_fast.evaluation import lag
-from imr_fast.kernels import backends, graphs
-from imr_fast.kernels.check import first_use
+from imr_fast.kernels import autotune, graphs, select
 from tests import recording
 from tests.cuda.emulation import Builder, Emulated, stand_in
 
 
+@pytest.fixture
+def new_process(monkeypatch):
+    """Call it to forget the warnings, the jobs and the kernels' results that are not on disk."""
+
+    def forget():
+        monkeypatch.setattr(kernels, "_warned", set())
+        monkeypatch.setattr(select, "_reported", set())
+        monkeypatch.setattr(autotune, "_records", {})
+        monkeypatch.setattr(autotune, "_decided", {})
+        monkeypatch.setattr(startup, "_earlier_job_seconds", 0.0)
+
+    return forget
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, monkeypatch, new_process):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("IMR_FAST_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(backends, "_warned", set())
-    monkeypatch.setattr(first_use, "_known", {})
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    new_process()
 
 
 @pytest.fixture

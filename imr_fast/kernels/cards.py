@@ -1,33 +1,23 @@
-"""What the choice of kernels knows about a device."""
+"""TEMPORARY."""
 
-from dataclasses import dataclass
+# ruff: noqa
+# type: ignore
+from imr_fast.kernels import registry as _target
+from imr_fast.kernels.registry import Gpu as Card, gpu_of as card_of, uses_tf32
 
-import torch
+_names = {"card_of": "gpu_of"}
 
-
-@dataclass(frozen=True)
-class Card:
-    name: str
-    capability: int  # 90 for sm_90
-
-
-def card_of(device: torch.device) -> Card | None:
-    """None for all but a GPU. Tests put a stand-in here, so call it as `cards.card_of`."""
-    if device.type != "cuda":
-        return None
-    major, minor = torch.cuda.get_device_capability(device)
-    # AMD's numbers are not NVIDIA's. Its cards have bfloat16, and nothing of Hopper's.
-    return Card(torch.cuda.get_device_name(device), 80 if torch.version.hip else 10 * major + minor)
+import sys, types
 
 
-def cudnn_version() -> int | str | None:
-    try:
-        return torch.backends.cudnn.version()
-    except RuntimeError:  # another cuDNN on the library path, or a card too old for it
-        return "not usable"
+class _Forward(types.ModuleType):
+    def __getattribute__(self, name):
+        return getattr(_target, _names[name]) if name in _names else super().__getattribute__(name)
+
+    def __setattr__(self, name, value):
+        setattr(_target, _names[name], value) if name in _names else super().__setattr__(
+            name, value
+        )
 
 
-def uses_tf32(operation: str) -> bool:
-    """Whether a GPU rounds the float32 inputs of a "matmul" or a "conv" to TF32."""
-    flags = torch.backends.cuda.matmul if operation == "matmul" else torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    return flags.fp32_precision == "tf32"
+sys.modules[__name__].__class__ = _Forward

@@ -1,14 +1,17 @@
-"""Access to the compiled extension."""
+"""Access to the compiled extension, whose source is in csrc/."""
 
 import functools
 import importlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from imr_fast.core.watch import Watch
+from imr_fast.core.loop import StateDistances
 from imr_fast.errors import BackendError
 
 # A native call returns to Python after about this much arithmetic, so that Ctrl-C is seen.
@@ -61,8 +64,9 @@ def require_cuda(device: torch.device, dtype: torch.dtype) -> None:
     if dtype not in (torch.bfloat16, torch.float16):
         raise BackendError(f"the CUDA kernels compute in bfloat16 or float16, not {dtype}")
     with torch.cuda.device(device):
-        if cause := _cuda_failure(build, torch.cuda.current_device()):
-            raise BackendError(cause)
+        cause = _cuda_failure(build, torch.cuda.current_device())
+    if cause:
+        raise BackendError(cause)
 
 
 @functools.cache
@@ -74,15 +78,24 @@ def _cuda_failure(build: Any, index: int) -> str | None:
     return None
 
 
-def watching(watch: Watch | None, first: int = 0) -> tuple[Any, ...]:
-    """Watch of csrc/cpu/api.h, for a call that begins `first` steps after the watch's row."""
-    if watch is None:
+@contextmanager
+def cuda_place(like: Tensor) -> Iterator[tuple[int, int, bool]]:
+    """Enter a tensor's GPU, and yield its index, its stream, and whether the dtype is bfloat16."""
+    with torch.cuda.device(like.device):
+        stream = torch.cuda.current_stream().cuda_stream
+        yield like.device.index, stream, like.dtype == torch.bfloat16
+
+
+def distance_arguments(distances: StateDistances | None, first: int = 0) -> tuple[Any, ...]:
+    """Lay out the struct Watch of csrc/cpu/api.h, for a call that begins `first` steps on."""
+    if distances is None:
         return *[None] * 7, 0
-    means = [*watch.sums, watch.observed, None][:2]
-    return watch.before, watch.anchor, watch.norms, watch.row, watch.shares, *means, first
+    buffers = distances.before, distances.anchor, distances.norms, distances.row, distances.shares
+    means = [*distances.sums, distances.observed, None][:2]
+    return *buffers, *means, first
 
 
 def split_steps(steps: int, flops_per_step: float) -> list[range]:
-    """`steps` as consecutive runs, one for each native call."""
+    """Cut `steps` into consecutive runs, one for each native call."""
     size = max(1, int(FLOPS_PER_CALL / flops_per_step))
     return [range(at, min(steps, at + size)) for at in range(0, steps, size)]

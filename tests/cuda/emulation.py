@@ -14,7 +14,6 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from imr_fast.kernels import native
-from imr_fast.kernels.dt import cuda
 from tests.helpers import ROOT
 
 HERE = Path(__file__).parent
@@ -103,5 +102,7 @@ def stand_in(monkeypatch, module):
     """Lets CudaKernels and HopperKernels run on CPU tensors, through an `Emulated` module."""
     monkeypatch.setattr(native, "cuda_build", lambda: module)
     monkeypatch.setattr(
-        cuda, "_place", lambda like: contextlib.nullcontext((0, 0, like.dtype == torch.bfloat16))
+        native,
+        "cuda_place",
+        lambda like: contextlib.nullcontext((0, 0, like.dtype == torch.bfloat16)),
     )

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import imr_fast
 from imr_fast.core.noise import Noise
-from imr_fast.kernels.dt import cuda
+from imr_fast.kernels.dt.native import CudaKernels
 from tests.cuda.emulation import Fault
 from tests.helpers import DT32, ROOT, assert_same, batch_for, error, gradients, lively_dt
 from tests.kernels.catalogue import force
@@ -29,7 +29,7 @@ def convolution_errors(device, width, shape, dtype, backward=False):
     """Ours and plain PyTorch's, for one convolution with its residual and ReLU."""
     weight = (torch.randn(width, width + 3, 3, 3) / (9 * width) ** 0.5).to(dtype).to(device)
     h, add, probe = torch.randn(3, shape[0], width, *shape[1:]).to(dtype).to(device)
-    kernels = cuda.CudaKernels("native", [weight], h[:, :3], Noise(0))
+    kernels = CudaKernels("native", [weight], h[:, :3], Noise(0))
     out = kernels.conv(0, h.requires_grad_(), add)
 
     inputs, results = [h], [out]

@@ -8,16 +8,21 @@ import torch
 import torch.nn.functional as F
 
 import imr_fast
-from imr_fast.core import flags
-from imr_fast.core.loop import Scores
+from imr_fast.core.loop import (
+    LAST_CHANGED,
+    LAST_WRONG,
+    MEAN_CHANGED,
+    MEAN_WRONG,
+    NON_FINITE,
+    Scores,
+)
 from imr_fast.core.noise import Noise
 from imr_fast.errors import BackendError
 from imr_fast.kernels import dt, native
-from imr_fast.kernels.check import values
+from imr_fast.kernels.check import check_here
 from imr_fast.kernels.dt import hopper
-from imr_fast.kernels.dt.hopper import HopperKernels
-from imr_fast.kernels.dt.hopper_layout import Layout, pack
-from imr_fast.kernels.dt.reference import Kernels
+from imr_fast.kernels.dt.hopper import HopperKernels, Layout, pack
+from imr_fast.kernels.dt.library import Kernels
 from tests import conformance
 from tests.cuda.emulation import Fault
 from tests.helpers import FIXTURES, batch_for, error, lively_dt
@@ -170,10 +175,10 @@ def expected_flags(problem, before, after):
     """From the (total, last) logits on either side of a step."""
     (mean, last), old = predictions(problem, *after), predictions(problem, *before)
     differ = {
-        flags.MEAN_WRONG: mean != problem.target,
-        flags.LAST_WRONG: last != problem.target,
-        flags.MEAN_CHANGED: mean != old[0],
-        flags.LAST_CHANGED: last != old[1],
+        MEAN_WRONG: mean != problem.target,
+        LAST_WRONG: last != problem.target,
+        MEAN_CHANGED: mean != old[0],
+        LAST_CHANGED: last != old[1],
     }
     return sum(flag * where.flatten(-2).any(-1).int() for flag, where in differ.items())
 
@@ -314,7 +319,7 @@ def test_a_nan_comes_through_and_stays_in_its_example(device, dtype):
     problem.state[1, 7, 3, 3] = torch.nan
     loop = problem.ours().loop(problem.state)
     scores = loop.score(1, problem.target, torch.tensor(0))
-    assert (scores.flags[0] & flags.NON_FINITE).tolist() == [0, flags.NON_FINITE, 0]
+    assert (scores.flags[0] & NON_FINITE).tolist() == [0, NON_FINITE, 0]
     for found in (loop.state, loop.total, scores.loss[0]):
         assert found.isnan().flatten(1).any(1).tolist() == [False, True, False]
 
@@ -330,7 +335,7 @@ def test_overflow_in_float16_becomes_nan(device, sign):
     problem.state[0], problem.state[1] = 0, 60_000
     loop = problem.ours().loop(problem.state)
     found = loop.score(1, problem.target, torch.tensor(0)).flags
-    assert (found[0] & flags.NON_FINITE).tolist() == [0, flags.NON_FINITE]
+    assert (found[0] & NON_FINITE).tolist() == [0, NON_FINITE]
     assert loop.state[0].isfinite().all() and loop.state[1].isnan().all()
 
 
@@ -361,8 +366,8 @@ def test_conformance(device, name, dtype, monkeypatch):
 @on("plain")
 @pytest.mark.parametrize("operation", ["dt_loop", "dt_step"])
 def test_it_passes_the_check_at_first_use(device, operation):
-    case = case_for(operation, dt.trial.Sizes(32, (6, 5)), FP16, "few", H100)
-    assert values.judge(case, choice_for(case, "wgmma"), 4).problem is None
+    case = case_for(operation, dt.Sizes(32, (6, 5)), FP16, "few", H100)
+    assert check_here(case, choice_for(case, "wgmma"), 4).problem is None
 
 
 @pytest.mark.parametrize("device", [GPU], indirect=True)

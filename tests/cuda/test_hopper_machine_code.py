@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from imr_fast.kernels import native
-from imr_fast.kernels.dt.hopper_layout import COLUMNS, TILES
+from imr_fast.kernels.dt.hopper import COLUMNS, TILES
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

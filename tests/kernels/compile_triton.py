@@ -14,15 +14,20 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.sweep import MODELS
-from imr_fast.kernels import backends, cards
-from imr_fast.kernels.check.scratch import Scratch
-from imr_fast.kernels.triton import launch
-from imr_fast.kernels.variants import Case
+from imr_fast.cli.doctor import PAPER_SIZES
+from imr_fast.kernels import select, triton_utils
+from imr_fast.kernels.check import Scratch
+from imr_fast.kernels.registry import Case, Gpu
 from tests.kernels.catalogue import choice_for
 
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 CAPABILITY, DTYPE, SIZE, *WANTED = sys.argv[1:]
+# Wide attention and a narrow mixer meet variants that the paper's models do not.
+MODELS = [
+    *PAPER_SIZES.values(),
+    ("eqr", (916, 512, 1, 8, 512, 1536, 1)),
+    ("eqr", (97, 128, 1, 0, 512, 512, 0)),
+]
 seen = set()
 
 
@@ -62,15 +67,15 @@ def compile_only(kernel, programs, arguments, constants):
 
 
 triton.runtime.driver.set_active(Driver())
-launch.start = compile_only
-card, dtype = cards.Card("absent", int(CAPABILITY)), getattr(torch, DTYPE)
+triton_utils.start = compile_only
+gpu, dtype = Gpu("absent", int(CAPABILITY)), getattr(torch, DTYPE)
 
 done = set()
 for family, numbers in MODELS:
-    record, operations = backends.FAMILIES[family]
-    sizes = record(*numbers)
-    for operation in operations(sizes, False) + operations(sizes, True):
-        case = Case(operation, sizes, SIZE, dtype, torch.device("cpu"), card)
+    sizes = select.FAMILIES[family].sizes(*numbers)
+    operations = select.FAMILIES[family].operations
+    for operation in operations(sizes, gradient=False) + operations(sizes, gradient=True):
+        case = Case(operation, sizes, SIZE, dtype, torch.device("cpu"), gpu)
         for variant in operation.variants:
             label = f"{operation.name}={variant.name}"
             wanted = not WANTED or {operation.name, label} & set(WANTED)

@@ -4,9 +4,9 @@ import dataclasses
 import os
 import time
 
-from imr_fast.kernels import dt
-from imr_fast.kernels.dt.reference import Kernels
-from imr_fast.kernels.variants import Row, Tiles, Variant
+from imr_fast.kernels import registry
+from imr_fast.kernels.dt import Kernels, ops
+from imr_fast.kernels.registry import TileRow, Tiles, Variant
 
 
 class Right(Kernels):
@@ -63,14 +63,17 @@ class Build:
 
 
 WRONG_LINES = 13
-WRONG_WHEN_FEW = [Row(None, 32, None, Tiles(lines=1)), Row(None, 32, "few", Tiles(WRONG_LINES))]
+WRONG_WHEN_FEW = [
+    TileRow(None, 32, None, Tiles(lines=1)),
+    TileRow(None, 32, "few", Tiles(WRONG_LINES)),
+]
 
 
-def plant(monkeypatch, *kinds, ran_on=(90,), rows=()):
+def plant(monkeypatch, *kinds, rows=()):
     """These come before the reference, in both operations, under their classes' names."""
-    variants = [Variant(kind.__name__, "native", Build(kind), ran_on=ran_on) for kind in kinds]
+    variants = [Variant(kind.__name__, "native", Build(kind)) for kind in kinds]
     for name in ("DT_LOOP", "DT_STEP"):
-        operation = getattr(dt, name)
-        tables = {kinds[0].__name__: rows}
-        changes = {"variants": (*variants, operation.reference.variant), "tables": tables}
-        monkeypatch.setattr(dt, name, dataclasses.replace(operation, **changes))
+        operation = getattr(ops, name)
+        planted = dataclasses.replace(operation, variants=(*variants, operation.reference.variant))
+        monkeypatch.setattr(ops, name, planted)
+        monkeypatch.setitem(registry.TILES, f"{operation.name}={kinds[0].__name__}", rows)

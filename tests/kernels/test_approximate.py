@@ -11,7 +11,7 @@ from tests.helpers import DEVICE
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from imr_fast.kernels.triton import approximate  # noqa: E402
+from imr_fast.kernels.triton_utils import EXP2_PAIR, exp2_in_bfloat16  # noqa: E402
 
 
 def fused(*words):
@@ -50,9 +50,7 @@ INSTRUCTIONS = {
 
 def run_ptx(first, second):
     registers = {"$1": first.view(np.uint32), "$2": second.view(np.uint32)}
-    for name, target, sources in re.findall(
-        r"^([a-z]\S+) (\S+), (.*);", approximate.EXP2_PAIR.value, re.M
-    ):
+    for name, target, sources in re.findall(r"^([a-z]\S+) (\S+), (.*);", EXP2_PAIR.value, re.M):
         words = [
             registers[word] if word in registers else np.full(len(first), int(word[2:], 16), "u4")
             for word in sources.split(", ")
@@ -83,7 +81,7 @@ def test_what_is_out_of_range_forces_the_second_pass():
 @triton.jit
 def _apply(scores, out, COUNT: tl.constexpr):
     at = tl.program_id(0) * COUNT + tl.arange(0, COUNT)
-    tl.store(out + at, approximate.exp2_in_bfloat16(tl.load(scores + at)).to(tl.float32))
+    tl.store(out + at, exp2_in_bfloat16(tl.load(scores + at)).to(tl.float32))
 
 
 @pytest.mark.kernel

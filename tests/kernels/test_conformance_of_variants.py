@@ -7,7 +7,7 @@ any variant in float32, and sooner on tiles far larger than a GPU's.
 import pytest
 import torch
 
-from imr_fast.kernels.variants import Choice, Tiles
+from imr_fast.kernels.registry import Choice, Tiles
 from tests.kernels.catalogue import OPERATIONS, force
 from tests.models.test_conformance import check
 
@@ -18,7 +18,7 @@ PADDED_TO_128 = Tiles(lines=1024, columns=128, units=128, step=128, warps=32, st
 LARGE = Tiles(lines=1024, columns=128, units=256, step=256, warps=256, stages=1, tma=1)
 WIDE = LARGE._replace(lines=256, units=512, step=512)
 TILES = {"split": PADDED_TO_128, "cublas_down": WIDE, "recomputed_wide": WIDE}
-TILES["between=cublas_down"] = LARGE._replace(step=128)
+TILES["post_attention=cublas_down"] = LARGE._replace(step=128)
 # Each operation that a line leaves out runs on its reference.
 PLANS = {
     "mixer": "sudoku-prefix mixing=interleaved swiglu=cublas_down mixing_gradient=recomputed "
@@ -27,11 +27,11 @@ PLANS = {
     "damping=reference",
     "swiglu in one kernel": "sudoku-plain swiglu=interleaved",
     "split swiglu": "sudoku-plain swiglu=split",
-    "attention": "maze-narrow attention=unshifted between=one_kernel attention_gradient=sdpa "
-    "swiglu_gradient=recomputed damping=fast_noise",
-    "attention's fallbacks": "maze-narrow attention=online between=split "
+    "attention": "maze-narrow attention=unshifted post_attention=one_kernel "
+    "attention_gradient=sdpa swiglu_gradient=recomputed damping=fast_noise",
+    "attention's fallbacks": "maze-narrow attention=online post_attention=split "
     "attention_gradient=online swiglu_gradient=pointwise damping=series_noise",
-    "cuBLAS between": "maze-prefix between=cublas_down",
+    "cuBLAS after attention": "maze-prefix post_attention=cublas_down",
     "Deep Thinking": "dt-odd dt_loop=scored",
 }
 
@@ -54,7 +54,7 @@ def test_conformance(plan, monkeypatch):
         )
         for operation, name in named(plan)
     }
-    monkeypatch.setattr("imr_fast.kernels.triton.launch.VALUES", 2**17)
+    monkeypatch.setattr("imr_fast.kernels.triton_utils.VALUES", 2**17)
     force(monkeypatch, "triton", **choices)
     check(plan.split()[0], "triton", "cpu")
 

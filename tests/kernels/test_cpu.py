@@ -6,13 +6,13 @@ import torch.nn.functional as F
 
 from imr_fast.core.noise import Noise
 from imr_fast.kernels import dt, native
-from imr_fast.kernels.check.scratch import Scratch
-from imr_fast.kernels.distances import DISTANCES
-from imr_fast.kernels.dt.cpu import CpuKernels
-from imr_fast.kernels.eqr.whole import UPDATE
-from imr_fast.kernels.noise import normal
-from imr_fast.kernels.variants import Case
-from imr_fast.kernels.workspace import Sizes
+from imr_fast.kernels.check import Scratch
+from imr_fast.kernels.common import DISTANCES, normal
+from imr_fast.kernels.dt.native import CpuKernels
+from imr_fast.kernels.dt.ops import DT_LOOP
+from imr_fast.kernels.eqr import Sizes
+from imr_fast.kernels.eqr.loops import UPDATE
+from imr_fast.kernels.registry import Case
 from tests.helpers import assert_same, batch_for, error, gradients, lively_dt, small_eqr
 from tests.kernels.catalogue import choice_for
 
@@ -59,7 +59,7 @@ def check_one_update(operation, name, sizes, batch, tolerance):
     [((128, 9, 14), 1), ((20, 14, 19), 7), ((1, 1, 1), 2), ((48, 3, 41), 4), ((80, 67, 70), 2)],
 )
 def test_dt_update(sizes, batch, threads):
-    check_one_update(dt.DT_LOOP, "winograd", dt.trial.Sizes(sizes[0], sizes[1:]), batch, 5e-6)
+    check_one_update(DT_LOOP, "winograd", dt.Sizes(sizes[0], sizes[1:]), batch, 5e-6)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,7 @@ import pytest
 import torch
 
 import imr_fast
-from imr_fast.kernels import backends, cards, dt, eqr
-from imr_fast.kernels.check import child, timing, values
-from imr_fast.kernels.check.values import Verdict
+from imr_fast.kernels import FallbackWarning, autotune, check, dt, eqr, registry, select
 from imr_fast.reports import folder as output
 from imr_fast.tasks.mazes import files as maze_files
 from imr_fast.tasks.mazes import grids as mazes
@@ -27,21 +25,22 @@ BRIEFLY = ("--depth", 2, "--device", "cpu")
 def ran(monkeypatch, interpreter, tmp_path):
     """The variants that were built for a rollout, each with the dtype that it got."""
     stand_in(monkeypatch, Emulated(Builder(tmp_path)))
-    monkeypatch.setattr(cards, "card_of", lambda _: H100)
-    monkeypatch.setattr(backends, "obstacle", lambda *_: None)
+    monkeypatch.setattr(registry, "gpu_of", lambda _: H100)
+    monkeypatch.setattr(select, "obstacle", lambda *_: None)
     monkeypatch.setattr(output, "accuracy_plots", lambda _: {})
     # Other tests judge the variants. Here all are right and equally fast.
-    for module in (child, values):
-        monkeypatch.setattr(module, "judge", lambda *_: Verdict(0.0))
-    monkeypatch.setattr(timing, "measure", lambda _, choices, __: dict.fromkeys(choices, [1] * 7))
+    for name in ("check_here", "check_in_child"):
+        monkeypatch.setattr(check, name, lambda *_: check.CheckResult(0.0))
+    monkeypatch.setattr(select, "WORTH_CHECKING_SECONDS", 0)  # these jobs are tiny
+    monkeypatch.setattr(autotune, "measure", lambda _, choices, __: dict.fromkeys(choices, [1] * 7))
     found, build_dt, loop_eqr = set(), dt.build, eqr.loop
 
     def note(plan, like):
-        found.update((word.partition("/")[0], like.dtype) for word in plan.split()[1:])
+        found.update((word.partition("/")[0], like.dtype) for word in str(plan).split()[1:])
 
     monkeypatch.setattr(dt, "build", lambda *a: note(a[0], a[2]) or build_dt(*a))
     monkeypatch.setattr(eqr, "loop", lambda *a: note(a[0], a[2][0]) or loop_eqr(*a))
-    with warnings.catch_warnings(action="error", category=backends.FallbackWarning):
+    with warnings.catch_warnings(action="error", category=FallbackWarning):
         yield found
 
 
@@ -62,7 +61,7 @@ def test_deep_thinking(ran, command):
     ("mixing", "variants"),
     [
         ("mixer", ["mixing=interleaved", "swiglu=interleaved"]),
-        ("attention", ["attention=unshifted", "between=one_kernel"]),
+        ("attention", ["attention=unshifted", "post_attention=one_kernel"]),
     ],
 )
 def test_eqr(ran, command, mixing, variants):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from imr_fast.core.noise import philox
-from imr_fast.kernels.noise import normal, truncate
+from imr_fast.kernels.common import normal, truncate
 from tests.helpers import DEVICE, small_eqr
 
 
@@ -44,9 +44,9 @@ def test_noise_is_standard_and_independent_across_examples_updates_and_steps(bac
 
 @pytest.mark.kernel
 def test_the_fast_noise_makes_the_same_draws():
-    pytest.importorskip("triton")
+    damping = pytest.importorskip("imr_fast.kernels.eqr.damping")
     seeds, zeros = torch.arange(3, device=DEVICE) << 40, torch.zeros(3, 70, 150, device=DEVICE)
-    fast = torch.ops.imr_fast.damp(zeros, zeros, seeds, 9, 0.5, 1.0, True)
+    fast = damping.damp(zeros, zeros, seeds, 9, 0.5, 1.0, approximate=True)
     # A GPU's logarithm is off by up to 2**-22 near 1, and so a radius near 0 by the root of that.
     limit = 2**-10 if DEVICE == "cuda" else 1e-5
     assert (fast - normal(seeds, 9, 70, 150, "reference")).abs().max() < limit

@@ -7,16 +7,15 @@ import torch
 
 import imr_fast
 from imr_fast.core.noise import Noise
-from imr_fast.kernels import plan
-from imr_fast.kernels.attention.reference import rotation_table
-from imr_fast.kernels.attention_gradient import fused
-from imr_fast.kernels.swiglu.packing import pack
-from imr_fast.kernels.variants import Tiles
+from imr_fast.kernels import select
+from imr_fast.kernels.registry import Tiles
 from tests.helpers import DEVICE, assert_same, batch_for, error, gradients, lively_dt, small_eqr
 from tests.kernels.catalogue import force
 
 pytest.importorskip("triton")
-from imr_fast.kernels.triton import launch, running_sum
+from imr_fast.kernels import common_triton, triton_utils
+from imr_fast.kernels.eqr.attention_backward import attend
+from imr_fast.kernels.eqr.swiglu import pack
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("interpreter")]
 
@@ -65,8 +64,8 @@ def test_the_first_choices_in_16_bits(sizes, dtype, nan_in_fresh_buffers):
     [
         ("mixer", {"mixing": "split", "swiglu": "reference"}),
         ("mixer", {"mixing": "reference", "swiglu": "split"}),
-        ("attention", {"attention": "online", "between": "reference"}),
-        ("attention", {"attention": "reference", "between": "split"}),
+        ("attention", {"attention": "online", "post_attention": "reference"}),
+        ("attention", {"attention": "reference", "post_attention": "split"}),
     ],
 )
 def test_any_operation_can_fall_back_alone(mixing, choices, monkeypatch):
@@ -111,12 +110,29 @@ def test_many_steps_with_noise_burn_in_and_gradients(mixing):
     assert_same(lean, gradients(model, plain), 5e-3)
 
 
+@pytest.mark.parametrize("backend", ["reference", "native", "triton"])
+@pytest.mark.parametrize("make", [lambda: small_eqr(low_updates=1), lambda: lively_dt(4)])
+def test_a_resumed_loop_draws_the_noise_of_its_depth(make, backend):
+    device = DEVICE if backend == "triton" else "cpu"
+    model = make().to(device)
+    x = batch_for(model, 1).to(device)
+    with torch.no_grad():
+        dynamics = model.bind(x, Noise(0.25, seeds=torch.arange(1)), backend)
+        whole = dynamics.loop(dynamics.start(None))
+        whole.advance(1, average=False)
+        resumed = dynamics.loop(whole.state)
+        resumed.resume(None, None, 1)
+        whole.advance(1)
+        resumed.advance(1)
+    assert error(resumed.total, whole.total) < 1e-5
+
+
 def test_the_running_sum_of_logits():
     total, term = (
         torch.full((3, 700), 256.0, device=DEVICE),
         torch.ones(700, 3, device=DEVICE).bfloat16().T,
     )
-    running_sum.add_into(total, term)
+    common_triton.add_into(total, term)
     assert (total == 257).all()
     counter = imr_fast.ImR(lambda s, x: s + 1, lambda s: s, depth=4)
     out = counter(None, torch.zeros(2, device=DEVICE), backend="triton", grad_steps=None)
@@ -142,8 +158,8 @@ def launches_of_steps(model, steps, monkeypatch):
     def record(kernel, programs, arguments, constants):
         calls.append((kernel, programs, plain(arguments), constants))
 
-    monkeypatch.setattr(launch, "start", record)
-    monkeypatch.setattr("imr_fast.kernels.backends.obstacle", lambda *_: None)
+    monkeypatch.setattr(triton_utils, "start", record)
+    monkeypatch.setattr(select, "obstacle", lambda *_: None)
     with torch.no_grad():
         dynamics = model.bind(x, Noise(0.01), "triton")
         loop = dynamics.loop(dynamics.start(None))
@@ -176,10 +192,10 @@ def test_launches_are_few_and_the_same_at_every_step(preset, sizes, dtype, most,
 
 
 def test_tf32_only_on_request():
-    assert launch.precision(torch.float32) == "ieee"
+    assert triton_utils.precision(torch.float32) == "ieee"
     torch.set_float32_matmul_precision("high")
     try:
-        assert launch.precision(torch.float32) == "tf32"
+        assert triton_utils.precision(torch.float32) == "tf32"
     finally:
         torch.set_float32_matmul_precision("highest")
 
@@ -190,32 +206,32 @@ def test_opcheck():
 
     qkv, seeds = tensor(2, 5, 48), torch.arange(2, device=DEVICE)
     tiles = list(Tiles(lines=32, units=16, step=32, warps=4, stages=2))
-    out, log_sums = (part.detach() for part in fused.attend(qkv, 1, 0.25, tiles))
+    out, log_sums = (part.detach() for part in attend(qkv, 1, 0.25, tiles))
     x = tensor(2, 5, 20).half()
     packed = [
         weight.detach().requires_grad_() for weight in pack(tensor(16, 20), tensor(20, 8), 32)
     ]
     cast = [weight.detach().half() for weight in packed]
     normed = torch.ops.imr_fast.swiglu(x.detach(), *cast, *cast, False, 1e-5, tiles)
-    chosen = (
-        small_eqr().to(DEVICE).bind(torch.ones(2, 11, device=DEVICE).long(), Noise(0), "triton")
-    )
-    assert plan.backend_of(chosen._plan) == "triton"
     weights = [weight.detach() for weight in small_eqr().to(DEVICE).layers.parameters()]
     states = torch.randn(3, 2, 13, 20, device=DEVICE).unbind()
+    plan = select.choose(
+        "eqr", "triton", states[0], (13, 20, 1, 0, *[w.shape[1] for w in weights[1::2]], 0)
+    )
+    assert plan.backend == "triton"
     cases = {
         "gate": (qkv,),
         "gate_backward": (qkv.detach(), tensor(2, 5, 24).detach()),
         "add_norm": (tensor(2, 7), tensor(7, 2).T, 7, 1e-5),
         "add_norm_backward": (out, out, out, 16, 1e-5),
-        "rope": (qkv, rotation_table(5, 16, 100.0, qkv), False),
+        "rope": (qkv, tensor(2, 5, 8).detach(), False),
         "attend": (qkv, 1, 0.25, tiles),
         "attend_backward": (qkv.detach(), out, log_sums, out, 0.25, tiles),
         "swiglu": (x.detach().requires_grad_(), *packed, *cast, False, 1e-5, tiles),
         "swiglu_backward": (x.detach(), *normed, *cast, normed[0], False, tiles),
         "damp": (qkv, tensor(2, 5, 48), seeds, 3, 0.95, 0.1, True),
         "normal": (seeds, 3, 5, 6, "triton"),
-        "eqr_advance": (*states, weights, None, seeds, 0, 1, 0.95, 1e-5, 0.1, 2, 1, chosen._plan),
+        "eqr_advance": (*states, weights, None, seeds, 0, 1, 0.95, 1e-5, 0.1, 2, 1, str(plan)),
     }
     for name, arguments in cases.items():
         results = torch.library.opcheck(getattr(torch.ops.imr_fast, name), arguments)

@@ -5,17 +5,16 @@ import os
 
 import pytest
 
+from imr_fast.kernels.registry import TILES
 from tests.helpers import ROOT, python
 from tests.kernels.catalogue import OPERATIONS
 
 SHARED_KB = {80: 163, 89: 99, 90: 227, 120: 99}
 # These alone have rows for a size of batch.
-SIZED = [
-    name
-    for name, operation in OPERATIONS.items()
-    if any(row.size for rows in operation.tables.values() for row in rows)
-]
-LOOPS = ["mixing", "swiglu", "attention", "between"]
+SIZED = sorted(
+    {name.partition("=")[0] for name, rows in TILES.items() if any(r.size for r in rows)}
+)
+LOOPS = ["mixing", "swiglu", "attention", "post_attention"]
 
 
 @pytest.mark.parametrize(

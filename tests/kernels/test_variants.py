@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from imr_fast.kernels import distances, dt, scoring
-from imr_fast.kernels.attention.buffers import Heads
-from imr_fast.kernels.check import values
-from imr_fast.kernels.check.scratch import Scratch
-from imr_fast.kernels.variants import Choice
-from imr_fast.kernels.workspace import Sizes
+from imr_fast.kernels import dt, select
+from imr_fast.kernels.check import Scratch, errors
+from imr_fast.kernels.common import DistanceSizes
+from imr_fast.kernels.eqr.ops import AttentionBuffers, ScoringSizes, Sizes
+from imr_fast.kernels.registry import TILES, Choice, Gpu
 from tests.helpers import DEVICE, error
 from tests.kernels.catalogue import OPERATIONS, case_for, choice_for
 
@@ -35,11 +34,11 @@ SIZES = {
     "swiglu_gradient": MIXERS,
     "damping": {name: MIXERS[name] for name in ("narrow", "wide and odd")},
     "attention": ATTENTIONS,
-    "between": ATTENTIONS,
+    "post_attention": ATTENTIONS,
     "attention_gradient": {name: ATTENTIONS[name] for name in ("head 22", "head 69")},
-    "dt_loop": {"two blocks": dt.trial.Sizes(6, (17, 19))},
-    "scoring": {"odd": scoring.Sizes(37, 44, 11), "many classes": scoring.Sizes(5, 16, 64)},
-    "distances": {"two blocks": distances.Sizes(23, 101)},
+    "dt_loop": {"two blocks": dt.Sizes(6, (17, 19))},
+    "scoring": {"odd": ScoringSizes(37, 44, 11), "many classes": ScoringSizes(5, 16, 64)},
+    "distances": {"two blocks": DistanceSizes(23, 101)},
 }
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -53,8 +52,8 @@ def check(case, choice, batch=2):
     with torch.no_grad():
         reference, trial = case.operation.reference, case.operation.trial
         truth = trial(reference, Scratch(case, torch.float64)).results()
-        plain = values.errors(trial(reference, Scratch(case, case.dtype)).results(), truth)
-        ours = values.errors(trial(choice, Scratch(case, case.dtype, batch // 2)).results(), truth)
+        plain = errors(trial(reference, Scratch(case, case.dtype)).results(), truth)
+        ours = errors(trial(choice, Scratch(case, case.dtype, batch // 2)).results(), truth)
     floor = 0 if case.half else 3e-6
     assert all(a <= max(2 * b, floor) for a, b in zip(ours, plain, strict=True)), (ours, plain)
 
@@ -74,6 +73,19 @@ def test_values(operation, variant, sizes, dtype):
     """Attention's trial includes scores whose exponentials overflow."""
     case = case_for(operation, sizes, dtype)
     check(case, choice_for(case, variant))
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="needs a stand-in for the GPU")
+@pytest.mark.parametrize("operation", ["mixing", "swiglu", "post_attention"])
+def test_split_is_declined_in_16_bits_on_a_t4(operation):
+    """Its tiles need 80 KB of shared memory, and that card has 64."""
+
+    def offered(dtype, capability):
+        case = case_for(operation, ATTENTIONS["wide"], dtype, gpu=Gpu("stand-in", capability))
+        return "split" in [choice.variant.name for choice in select.candidates("eqr", case, "auto")]
+
+    assert not offered(torch.float16, 75)
+    assert offered(torch.float16, 80) and offered(torch.float32, 75)
 
 
 def first_case(name, variant):
@@ -97,8 +109,8 @@ def test_a_nan_comes_through_and_stays_in_its_example(operation, variant):
     ("operation", "variant", "tiles"),
     [
         pytest.param(name, variant, tiles, id=f"{name}={variant}-{'.'.join(map(str, tiles))}")
-        for name in SIZES
-        for variant, rows in OPERATIONS[name].tables.items()
+        for table, rows in TILES.items()
+        for name, variant in [table.split("=")]
         if OPERATIONS[name].variant(variant).backend == "triton"
         for tiles in dict.fromkeys(row.tiles for row in rows)
     ],
@@ -113,7 +125,7 @@ def test_every_row_of_the_tables(operation, variant, tiles):
 @pytest.mark.parametrize("key", [3, 70, 100], ids=["first keys", "soft keys", "last keys"])
 @pytest.mark.parametrize("trouble", ["huge score", "all far below", "NaN"])
 def test_attention_with_one_extreme_key(variant, dtype, key, trouble):
-    heads = Heads(torch.zeros(1, 103, 16, dtype=dtype, device=DEVICE), 1)
+    heads = AttentionBuffers(torch.zeros(1, 103, 16, dtype=dtype, device=DEVICE), 1)
     q, k, v = heads.qkv.normal_()[0, :, 0]
     q[:, 0] = 8
     if trouble == "all far below":
@@ -136,12 +148,12 @@ def test_attention_with_one_extreme_key(variant, dtype, key, trouble):
 def test_the_papers_sizes(operation, variant, size):
     papers = [Sizes(97, 512, 2, 0, 512, 1536, False), Sizes(916, 128, 1, 8, 128, 512, True)]
     if operation.startswith(("mixing", "dt")):
-        papers = papers[:1] if "mixing" in operation else [dt.trial.Sizes(128)]
-    elif operation.startswith(("attention", "between")):
+        papers = papers[:1] if "mixing" in operation else [dt.Sizes(128)]
+    elif operation.startswith(("attention", "post_attention")):
         papers = [papers[1], papers[1]._replace(width=512, inner=1536)]
     papers = {
-        "scoring": [scoring.Sizes(97, 512, 11)],
-        "distances": [distances.Sizes(576, 128)],
+        "scoring": [ScoringSizes(97, 512, 11)],
+        "distances": [DistanceSizes(576, 128)],
     }.get(operation, papers)
     cases = [case_for(operation, sizes, torch.bfloat16, size) for sizes in papers]
     for case in filter(OPERATIONS[operation].variant(variant).takes, cases):

@@ -1,16 +1,78 @@
-"""Deep Thinking on the library's convolutions, with our running sum and scoring after them."""
+"""Deep Thinking on the library's convolutions: the reference, and the base of every variant."""
 
-import functools
+import copy
 from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from imr_fast.core.loop import Head, Loop, Scores
-from imr_fast.kernels import graphs
-from imr_fast.kernels.dt.heads import HeadsLoop
-from imr_fast.kernels.dt.reference import Kernels
-from imr_fast.kernels.variants import Lazy
+from imr_fast.core.loop import Head, Loop, PlainLoop
+from imr_fast.core.noise import Noise
+from imr_fast.kernels.common import adder, normal
+
+
+class Kernels:
+    """The network for one batch of images. A variant overrides `conv`, or `step` and `head`.
+
+    Args:
+        backend: The backend that draws the noise and keeps the running sum.
+        weights: The recall convolution, the four of the residual blocks and the three of the head.
+        x: (batch, 3, height, width), in the dtype of the arithmetic.
+        noise: What is added after each step.
+    """
+
+    def __init__(self, backend: str, weights: Sequence[Tensor], x: Tensor, noise: Noise) -> None:
+        self.backend = backend
+        self.x = x
+        self.noise = noise
+        self.width = len(weights[0])
+        self.weights = [weights[0][:, : self.width], *weights[1:]]
+        # The input's share of the recall convolution does not change with depth.
+        self.recall = F.conv2d(x, weights[0][:, self.width :].to(x.dtype), padding=1)
+        self.recall = self.recall.contiguous(memory_format=torch.channels_last)
+        self._filters: dict[Any, Any] = {}  # weights in a variant's layout
+
+    def with_heads(self, heads: Sequence[Head]) -> Self:
+        """Return a copy that has further heads."""
+        other = copy.copy(self)
+        other.weights = [*self.weights, *(weight for head in heads for weight in head)]
+        other._filters = dict(self._filters)
+        return other
+
+    @property
+    def heads(self) -> list[range]:
+        """Each head's places among the weights."""
+        return [range(first, first + 3) for first in range(5, len(self.weights), 3)]
+
+    def conv(self, index: int, h: Tensor, add: Tensor | None = None, relu: bool = True) -> Tensor:
+        """Convolve h with weight number `index`, add `add`, and apply a ReLU."""
+        h = F.conv2d(h, self.weights[index].to(h.dtype), padding=1)
+        if add is not None:
+            h = h + add
+        return h.relu() if relu else h
+
+    def step(self, state: Tensor, depth: int) -> Tensor:
+        """Take the update that follows `depth` others."""
+        h = self.conv(0, state, self.recall, relu=False)
+        h = self.conv(2, self.conv(1, h), h)
+        h = self.conv(4, self.conv(3, h), h)
+        return self.noisy(h, depth)
+
+    def noisy(self, h: Tensor, depth: int) -> Tensor:
+        if not self.noise.scale:
+            return h
+        h = self.noise.add_to(h.movedim(1, -1), depth, self.backend, normal=normal)
+        return h.movedim(-1, 1)
+
+    def head(self, state: Tensor) -> Tensor:
+        """Return a state's (batch, 2, height, width) logits."""
+        return self.conv(7, self.conv(6, self.conv(5, state)), relu=False)
+
+    def loop(self, state: Tensor) -> Loop:
+        """Start the steps without gradient from a copy of `state`."""
+        return PlainLoop(self.step, self.head, state, adder(self.backend))
 
 
 class CudnnKernels(Kernels):
@@ -31,64 +93,21 @@ class CudnnKernels(Kernels):
         return torch.cudnn_convolution_add_relu(h, self._filter(index), add, 1.0, None, *geometry)
 
 
-class ScoredKernels(Kernels):
-    def loop(self, state: Tensor) -> Loop:
-        # Noise depends on the depth, which a replayed graph does not know.
-        return super().loop(state) if self.noise.scale else _ScoredLoop(self, state)
+class HeadsLoop(Loop):
+    """Keeps the running sums of a loop that applies its heads one after the other."""
 
+    rule = "pixels"
+    _kernels: Kernels
+    _added: Sequence[tuple[Tensor, Tensor]] = ()
 
-class ScoredCudnnKernels(ScoredKernels, CudnnKernels):
-    pass
-
-
-class _ScoredLoop(HeadsLoop):
-    def __init__(self, kernels: Kernels, state: Tensor) -> None:
-        self._kernels = kernels
-        self.state = state.detach().clone(memory_format=torch.channels_last)
-        self._open = (kernels.x != 0).any(1).to(torch.uint8).contiguous()
-        self._target = torch.zeros_like(self._open)
-        self._terms = state.new_ones(len(state), dtype=torch.int64)
-        self.add_heads(())
-        self.resume(None, None)
+    def _new_sums(self) -> tuple[Tensor, Tensor]:
+        batch, _, height, width = self.state.shape
+        total = self.state.new_zeros(batch, 2, height, width, dtype=torch.float32)
+        return total, torch.zeros_like(total)
 
     def add_heads(self, heads: Sequence[Head]) -> None:
-        super().add_heads(heads)
-        kernels = self._kernels
-        thirds = (kernels.weights[places[2]].detach() for places in kernels.heads)
-        self._taps = [weight.float().permute(0, 2, 3, 1).contiguous() for weight in thirds]
-        self._newest = Scores.zeros(self.state, len(kernels.heads) * len(self.state))
+        self._kernels = self._kernels.with_heads(heads)
+        self._added = [*self._added, *(self._new_sums() for _ in heads)]
 
-    def resume(self, total: Tensor | None, last: Tensor | None) -> None:
-        self.total, self.last = (t if t is None else t.float().contiguous() for t in (total, last))
-        self._graphs = {average: graphs.Replayed(self.state) for average in (False, True)}
-
-    def advance(self, steps: int, *, average: bool = True) -> None:
-        if average and steps and self.total is None:
-            self.total, self.last = self._new_sums()
-        self._graphs[average].run(functools.partial(self._step, average), steps)
-
-    def score(self, steps: int, target: Tensor, terms: Tensor) -> Scores:
-        self._target.copy_(target)
-        self._terms.copy_(terms)
-        scores = Scores.zeros(target, steps, len(self._newest.flags))
-        for rows in zip(*scores, strict=True):
-            self.advance(1)
-            for row, newest in zip(rows, self._newest, strict=True):
-                row.copy_(newest)
-        self._terms.fill_(1)  # `advance` knows no burn-in
-        return scores
-
-    def _step(self, average: bool) -> None:
-        kernels = self._kernels
-        state = kernels.step(self.state, 0)
-        # A graph needs the state in one place. A large one is not worth the copy.
-        self.state = self.state.copy_(state) if graphs.pays(state) else state
-        if not average:
-            return
-        known = self._open, self._target, self._terms
-        newest = [values.zero_().split(len(state)) for values in self._newest]
-        for head, (first, second, _) in enumerate(kernels.heads):
-            hidden = kernels.conv(second, kernels.conv(first, state))
-            sums = *self.sums(head), *known, *(values[head] for values in newest)
-            Lazy("dt.readout:read_out")(hidden, self._taps[head], sums)
-        self._terms += 1
+    def sums(self, head: int) -> tuple[Tensor | None, Tensor | None]:
+        return self._added[head - 1] if head else (self.total, self.last)

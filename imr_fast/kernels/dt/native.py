@@ -1,29 +1,33 @@
-"""What the CPU and CUDA kernels share: padded channels-last buffers, the loop and the gradient."""
+"""Deep Thinking on the Winograd kernels of csrc/cpu, and on the mma kernels of csrc/cuda.
+
+Both take padded channels-last buffers, and share their loop and their gradient.
+"""
 
 import abc
+import copy
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
-from imr_fast.core.loop import Loop, Scores
+from imr_fast.core.loop import Loop, Scores, StateDistances
 from imr_fast.kernels import native
-from imr_fast.kernels.dt.heads import HeadsLoop
-from imr_fast.kernels.dt.reference import Kernels
+from imr_fast.kernels.dt.library import HeadsLoop, Kernels
 
 Readout = tuple[Tensor | None, ...]  # DtReadout of csrc/arguments.h
+UNSCORED: Readout = (None,) * 5
 
 
 def scoring(part: range, target: Tensor, terms: Tensor, scores: Scores) -> Readout:
     """The last five of a Readout, for one native call."""
     rows = (values[part.start : part.stop] for values in scores)
     return target, (terms + part.start).contiguous(), *rows
-
-
-UNSCORED: Readout = (None,) * 5
 
 
 class NativeKernels(Kernels, abc.ABC):
@@ -107,7 +111,8 @@ class _Conv(torch.autograd.Function):
         out = kernels.convolve(kernels.padded(h), kernels.filter(index), extra, relu)
         out = _unpadded(out, len(weight)).detach()
         ctx.save_for_backward(h, weight, out if relu else None)
-        ctx.kernels, ctx.index = kernels, index
+        ctx.kernels = kernels
+        ctx.index = index
         return out
 
     @staticmethod
@@ -166,3 +171,105 @@ class NativeLoop(HeadsLoop):
             self.total, self.last = self._new_sums()
         readouts = [(*self.sums(head), self._open, *each) for head, each in enumerate(scored)]
         self._kernels.iterate(self._state, self._recall, readouts, steps, *more)
+
+
+# "winograd", on the CPU
+
+
+def _empty(*shape: int) -> Tensor:
+    """Aligned by hand: glibc would not reuse the freed activations for torch's aligned requests."""
+    size = math.prod(shape)
+    block = np.empty(size + 16, np.float32)
+    first = -block.ctypes.data % 64 // 4
+    return torch.from_numpy(block[first : first + size].reshape(shape))
+
+
+class CpuKernels(NativeKernels):
+    multiple = 16
+
+    @functools.cached_property
+    def _build(self) -> Any:
+        return native.cpu_build()[1]
+
+    def pack(self, weight: Tensor) -> Tensor:
+        outputs, inputs = weight.shape[:2]
+        packed = weight.new_empty(36, inputs, outputs)
+        threads = torch.get_num_threads()
+        self._build.pack_filter(weight.contiguous(), inputs, outputs, packed, threads)
+        return packed
+
+    def described(self, packed: Tensor) -> tuple[Tensor, int, int]:
+        return packed, packed.shape[1], packed.shape[2]
+
+    def convolve(self, h: Tensor, packed: Tensor, add: Tensor | None, relu: bool) -> Tensor:
+        out = _empty(*h.shape[:3], packed.shape[2])
+        described = self.described(packed)
+        self._build.conv(h.shape[:3], described, h, out, add, relu, torch.get_num_threads())
+        return out
+
+    def weight_gradient(self, h: Tensor, grad: Tensor) -> Tensor:
+        tensors = self.padded(h), self.padded(grad)
+        sizes = [tensor.shape[3] for tensor in tensors]
+        out = h.new_empty(3, 3, *sizes)
+        self._build.weight_gradient(
+            tensors[0].shape[:3], *tensors, *sizes, out, torch.get_num_threads()
+        )
+        return out.permute(3, 2, 0, 1)[: grad.shape[1], : h.shape[1]]
+
+    def iterate(
+        self, state: Tensor, recall: Tensor, readouts: list[Readout], steps: int, watch: Any = None
+    ) -> None:
+        block, heads = self.network(readouts)
+        rest = watch or native.distance_arguments(None), torch.get_num_threads()
+        self._build.run_dt(state.shape[:3], block, state, recall, steps, heads, *rest)
+
+    def own_loop(self, state: Tensor) -> Loop:
+        # A watch's buffers have no padding.
+        return (NativeLoop if self.width % self.multiple else _WatchingLoop)(self, state)
+
+
+class _WatchingLoop(NativeLoop):
+    def score_watched(
+        self, steps: int, target: Tensor, terms: Tensor, watch: StateDistances
+    ) -> Scores:
+        if watch.sums and watch.observed is None:
+            watch.observed = watch.norms.new_zeros(len(target), 2, *target.shape[1:])
+        # The kernel takes the state's mean channels-last, as the watch has laid it out.
+        seen = copy.copy(watch)
+        seen.sums = [total.permute(0, 2, 3, 1) for total in watch.sums]
+        scores = self._score(
+            steps, target, terms, lambda at: (native.distance_arguments(seen, at.start),)
+        )
+        watch.row += steps
+        return scores
+
+
+# "mma", on the tensor cores of sm_80 and newer
+
+
+class CudaKernels(NativeKernels):
+    multiple = 32
+
+    @functools.cached_property
+    def _scratch(self) -> Tensor:
+        batch, _, height, width = self.x.shape
+        return self.x.new_empty(2, batch, height, width, self.width + -self.width % self.multiple)
+
+    def pack(self, weight: Tensor) -> Tensor:
+        return weight.permute(0, 2, 3, 1).contiguous()
+
+    def described(self, packed: Tensor) -> tuple[Tensor, int, int]:
+        return packed, packed.shape[3], packed.shape[0]
+
+    def convolve(self, h: Tensor, packed: Tensor, add: Tensor | None, relu: bool) -> Tensor:
+        out = h.new_empty(*h.shape[:3], len(packed))
+        with native.cuda_place(h) as place:
+            native.cuda_build().conv(h.shape[:3], self.described(packed), h, out, add, relu, place)
+        return out
+
+    def iterate(self, state: Tensor, recall: Tensor, readouts: list[Readout], steps: int) -> None:
+        block, heads = self.network(readouts)
+        with native.cuda_place(state) as place:
+            native.cuda_build().run_dt(
+                state.shape[:3], block, state, recall, self._scratch, steps, heads, place
+            )

@@ -1,4 +1,6 @@
-"""Deep Thinking without recall, with GroupNorm or in one dimension, on the library's calls."""
+"""TEMPORARY."""
+# ruff: noqa
+# type: ignore
 
 from collections.abc import Sequence
 
@@ -19,8 +21,12 @@ class VariantKernels(Kernels):
     """`weights` are as for `Kernels`, less the first if there is no recall."""
 
     def __init__(self, weights: Sequence[Tensor], x: Tensor, noise: Noise, normed: bool) -> None:
-        self.backend, self.x, self.noise, self._normed = "reference", x, noise, normed
-        self._recalls, self.weights = len(weights) == 8, [weights[0], *weights[-7:]]
+        self.backend = "reference"
+        self.x = x
+        self.noise = noise
+        self._normed = normed
+        self._recalls = len(weights) == 8
+        self.weights = [weights[0], *weights[-7:]]
         self.recall = x  # unused without recall
         if self._recalls:
             self.weights[0], of_input = weights[0].split([len(weights[0]), x.shape[1]], 1)

@@ -1,0 +1,5 @@
+"""TEMPORARY."""
+
+# ruff: noqa
+# type: ignore
+from imr_fast.kernels.common import largest
