@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from imr_fast import cli, kernels, startup
-from imr_fast.evaluation import lag
+from imr_fast.evaluation import loop
 from imr_fast.kernels import autotune, graphs, select
 from tests import recording
 from tests.cuda.emulation import Builder, Emulated, stand_in
@@ -87,7 +87,7 @@ def graphed(request, monkeypatch):
 
     def off():
         monkeypatch.setattr(graphs, "possible", lambda _: False)
-        monkeypatch.setattr(lag, "runs_ahead", lambda _: False)
+        monkeypatch.setattr(loop, "runs_ahead", lambda _: False)
 
     monkeypatch.setattr(kind, "replay", lambda graph: count("replays") or replay(graph))
     monkeypatch.setattr(graphs, "capture", lambda *given: count("captures") or capture(*given))

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from imr_fast.evaluation import lag
+from imr_fast.evaluation import loop
 from imr_fast.kernels import graphs
 
 
@@ -95,7 +95,7 @@ def stand_in(monkeypatch):
     """The CPU does as a GPU would: it replays graphs, and reads a window late."""
     monkeypatch.setattr(graphs, "possible", lambda _: True)
     monkeypatch.setattr(graphs, "capture", Recording)
-    monkeypatch.setattr(lag, "runs_ahead", lambda _: True)
+    monkeypatch.setattr(loop, "runs_ahead", lambda _: True)
 
 
 class AlwaysReplayed:

@@ -68,8 +68,8 @@ def test_eqr(ran, command, mixing, variants):
     imr_fast.save(small_eqr(mixing, 16, low_updates=1), "model.safetensors")
     data = ("--data", "sudoku:size=4", "--limit", 1, "--out", "out", "--no-pictures")
     command("evaluate", "model.safetensors", *data, *BRIEFLY)
-    assert ran == {(name, torch.bfloat16) for name in variants}
+    assert ran == {(name, torch.float16) for name in variants}
 
     ran.clear()
     command("solve", "model.safetensors", "1.3..4.22.4..3.1", *BRIEFLY)
-    assert ran == {(name, torch.bfloat16) for name in variants}
+    assert ran == {(name, torch.float16) for name in variants}
