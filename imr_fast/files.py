@@ -208,21 +208,43 @@ def download(address: str, *, folders: bool = False) -> Path:
     """
     import huggingface_hub
 
-    parts = _HUB.fullmatch(address)
-    if not parts or not (parts[4] or folders):
-        raise InputError(
-            f"{address}: expected hf://owner/repo/file, or hf://datasets/owner/repo@revision/file"
-        )
-    kind, repo, revision, name = parts.groups("")
-    options: dict[str, Any] = {"repo_type": kind or "model"}
-    if revision:
-        options["revision"] = urllib.parse.unquote(revision)
-    try:
+    repo, name, options = _parse_address(address, needs_file=not folders)
+    with _asking_the_hub(address):
         if folders and not Path(name).suffix:
             wanted = [f"{name.rstrip('/')}/*"] if name else None
             snapshot = huggingface_hub.snapshot_download(repo, allow_patterns=wanted, **options)
             return Path(snapshot, name)
         return Path(huggingface_hub.hf_hub_download(repo, name, **options))
+
+
+def list_beside(address: str) -> list[str]:
+    """Return the names of the files in the Hub's folder that holds the file at `address`."""
+    import huggingface_hub
+
+    repo, name, options = _parse_address(address, needs_file=True)
+    with _asking_the_hub(address):
+        paths = [Path(path) for path in huggingface_hub.list_repo_files(repo, **options)]
+    return [path.name for path in paths if path.parent == Path(name).parent]
+
+
+def _parse_address(address: str, *, needs_file: bool) -> tuple[str, str, dict[str, Any]]:
+    """Return the repository, the path within it, and the keywords for the Hub's client."""
+    parts = _HUB.fullmatch(address)
+    if not parts or (needs_file and not parts[4]):
+        raise InputError(
+            f"{address}: expected hf://owner/repo/file, or hf://datasets/owner/repo@revision/file"
+        )
+    kind, repo, revision, name = parts.groups("")
+    options = {"repo_type": kind or "model"}
+    if revision:
+        options["revision"] = urllib.parse.unquote(revision)
+    return repo, name, options
+
+
+@contextlib.contextmanager
+def _asking_the_hub(address: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the client's errors differ from release to release
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(f"{address}: could not be downloaded ({cause})") from error

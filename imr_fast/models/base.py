@@ -80,6 +80,9 @@ class Model(Trainable):
         """The same as `rollout(self, x, **options)`."""
         return rollout(self, x, **options)
 
+    def head_weights(self) -> list[Tensor]:
+        return list(self.parameter_roles()["head"])
+
     def _beside_head(self) -> tuple[object, dict[str, Tensor]]:
         """All that decides the trajectory: its settings and its weights."""
         return (self.config, self.dtype), weights_beside(self, set(self.parameter_roles()["head"]))

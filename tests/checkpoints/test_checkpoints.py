@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 import imr_fast
-from imr_fast.checkpoints.loading import adam_moments
+from imr_fast.checkpoints.load import adam_moments
 from imr_fast.errors import InputError
 from tests.helpers import DT32, FIXTURES, lively_dt, small_eqr
 
@@ -96,7 +96,7 @@ def test_one_changed_bit_in_the_weights_is_noticed(ours):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "upgrade"),
+        ({"format": 3}, "upgrade"),
         ({"config": {"width": 10**9}}, "width"),
         ({"config": {"x": 1}}, "damaged"),
     ],
@@ -127,12 +127,13 @@ def test_hub_addresses(monkeypatch):
         return UPSTREAM / file
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: [])
     assert imr_fast.load("hf://owner/repo/trm/step_100").config.stored_start
     assert asked == [
         ("owner/repo", f"trm/{name}", "model") for name in ("step_100", "all_config.yaml")
     ]
     with pytest.raises(InputError, match="hf://owner/repo/file"):
-        imr_fast.load("hf://owner/repo")
+        imr_fast.load("hf://owner")
 
 
 @pytest.mark.parametrize("groups", [1, 2])

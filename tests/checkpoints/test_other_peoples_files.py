@@ -8,8 +8,8 @@ import torch.nn.functional as F
 import yaml
 
 import imr_fast
+from imr_fast.checkpoints.import_eqr import upstream_name
 from imr_fast.errors import InputError
-from imr_fast.models.eqr.importer import _upstream_name
 from imr_fast.tasks.sources import load_data
 from tests.helpers import DT32, FIXTURES, small_eqr
 
@@ -17,7 +17,7 @@ ARCH = {"num_heads": 2, "L_cycles": 2, "L_layers": 1, "mlp_t": False, "puzzle_em
 
 
 def upstream(model):
-    names = {n: _upstream_name(vars(model.config), n) for n in model.state_dict()}
+    names = {n: upstream_name(vars(model.config), n) for n in model.state_dict()}
     return {f"model.inner.{names[n]}": w for n, w in model.state_dict().items()}
 
 
@@ -105,6 +105,7 @@ def test_hub_addresses_with_a_kind_and_a_revision(monkeypatch, address, options)
         return FIXTURES / file
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: [])
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert imr_fast.load(f"hf://{address}/checkpoints/trm/step_100").config.stored_start
     for name in ("expected-sudoku.csv", "test-hard-csv"):

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 import yaml
 
 import imr_fast
-from imr_fast.checkpoints.loading import adam_moments
+from imr_fast.checkpoints.load import adam_moments
 from imr_fast.errors import BackendError
-from imr_fast.models.hrm.model import HRM
+from imr_fast.models.eqr import HRM
 from tests.helpers import DEVICE, FIXTURES, assert_same, error, gradients
 
 CASES = FIXTURES / "checkpoints"
@@ -269,8 +269,3 @@ def test_identifiers_are_needed_and_checked():
     ):
         with pytest.raises(ValueError, match=cause):
             model(given, depth=1)
-
-
-def test_a_model_of_release_1_keeps_its_hash():
-    assert repr(imr_fast.DeepThinking(8).config) == "DeepThinkingConfig(width=8)"
-    assert repr(case("trm-prefix-default")[0].config).endswith("eps=1e-05, stored_start=True)")

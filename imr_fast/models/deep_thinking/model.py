@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from imr_fast.core.devices import is_exporting, precise
 from imr_fast.core.dynamics import Dynamics
 from imr_fast.core.loop import Loop
+from imr_fast.core.model import info_of
 from imr_fast.core.noise import Noise
 from imr_fast.core.reasoner import Role
 from imr_fast.errors import InputError, check_count
@@ -73,6 +74,7 @@ class DeepThinking(Model):
         self.residual = nn.ModuleList(conv(width, width) for _ in range(4))
         head = (width, width, width // 2, 2) if is_flat else (width, 32, 8, 2)
         self.head = nn.ModuleList(conv(*pair) for pair in itertools.pairwise(head))
+        self.model_info = replace(info_of(self), input_axes=1 + dimensions)
 
     def bind(self, x: Tensor, noise: Noise, backend: str) -> Dynamics:
         config = self.config

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from imr_fast.core.dynamics import Dynamics
 from imr_fast.core.loop import Loop
+from imr_fast.core.model import info_of, provenance_of, set_provenance
 from imr_fast.core.noise import Noise
 from imr_fast.core.reasoner import Role
 from imr_fast.errors import InputError
@@ -65,6 +66,21 @@ class EqR(Model):
             table = matrix(config.prefix + (config.cells or 0), config.width)
             is_learned = config.position_table == "learned"
             self.positions = table if is_learned else nn.Buffer(table.detach())
+        self.model_info = dataclasses.replace(info_of(self), input_axes=1)
+
+    def resize_puzzle_table(self, count: int) -> None:
+        """Replace the puzzles' embeddings by `count` copies of their mean, as TRM does.
+
+        Call it before training on puzzles that the table's rows do not stand for.
+        """
+        if self.prefix is None:
+            raise InputError("the model has no prefix, and so no table of puzzle embeddings")
+        self.config = dataclasses.replace(self.config, puzzles=count)
+        self.model_info = dataclasses.replace(self.model_info, puzzle_embeddings=count)
+        self._puzzles = count
+        mean = self.prefix.detach().mean(0)
+        self.prefix = nn.Parameter(mean.repeat(count, 1), self.prefix.requires_grad)
+        set_provenance(self, dataclasses.replace(provenance_of(self), identifiers_sha256=None))
 
     def embed(self, x: Any) -> Tensor:
         """E_x: (batch, prefix + cells, width)."""

@@ -1,6 +1,6 @@
 """HRM (Wang et al., 2025): TRM's recurrence, with a network for each of the two states."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from imr_fast.errors import check_count
@@ -37,4 +37,6 @@ class HRM(EqR):
     def __init__(self, preset: str = "sudoku", **sizes: Any) -> None:
         super().__init__(preset, **sizes)
         self._title, self._high_layers = "HRM", cast(HRMConfig, self.config).high_layers
+        self.high_layers = self._high_layers
+        self.model_info = replace(self.model_info, title="HRM")
         self.layers.extend(Layer(self.config) for _ in range(self._high_layers))

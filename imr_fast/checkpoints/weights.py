@@ -1,0 +1,335 @@
+"""Finding a model's weights in another program's checkpoint, and giving them to a model.
+
+Trainers wrap the same weights in many ways: under "state_dict", "model" or "net", behind prefixes
+such as "module.", and with an EMA in a key, a callback or a second file. So no wrapper is known
+here by its name. A state dict is wherever the names of the model's weights are.
+"""
+
+import collections
+import dataclasses
+import re
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from imr_fast.checkpoints import locate
+from imr_fast.checkpoints.safe_pickle import TensorFile, sections_in
+from imr_fast.errors import InputError, naming
+
+M = TypeVar("M", bound=nn.Module)
+Tensors = dict[str, Tensor]
+
+# What the words of a state dict's label say about it.
+_AVERAGED = re.compile(r"\b(ema|shadow|swa|polyak|averaged|(average|avg) (model|state|weights))\b")
+_NOT_AVERAGED = re.compile(r"\b(online|backup|collected|non? ema)\b")  # an EMA's copy of the raw
+_OPTIMIZER = re.compile(r"\b(optim\w*|grads?|exp avg)\b")
+_USUAL_WORDS = {"model", "state", "dict", "net", "network", "module", "inner", "weights", "current"}
+
+
+@dataclass
+class StateDict:
+    """Tensors that share a dictionary and a prefix in a file, under their names without it."""
+
+    label: str  # where it lies, as in "callbacks/EMACallback/shadow" or "state_dict/ema_model"
+    file: TensorFile
+    tensors: dict[Any, Tensor]
+    is_averaged: bool
+
+
+class ForeignCheckpoint:
+    """A checkpoint that imr_fast did not write, with what the caller asked of it.
+
+    Attributes:
+        content: What the file holds; see `TensorFile`.
+        overrides: The caller's settings, under our names or upstream's.
+        assumptions: A sentence for each guess that reading it has needed so far.
+    """
+
+    def __init__(
+        self, source: locate.Source, path: Path, *, ema: bool, overrides: Mapping[str, Any]
+    ) -> None:
+        self.overrides = overrides
+        self.assumptions: list[str] = []
+        self._source = source
+        self._path = path
+        self._wants_ema = ema
+        self._files = {"": TensorFile(path)}  # by the label that their state dicts begin with
+        self._unpaired_ema_files: list[str] = []
+        self._open_partner()
+        self.content = self._files[""].content
+
+    def _open_partner(self) -> None:
+        """Open the file with this one's EMA; or, since an EMA holds no buffers, the reverse."""
+        own = self._path.name
+        names = locate.checkpoints_beside(self._source, self._path)
+        for name in names:
+            if locate.is_ema_of(own, name):
+                self._files = {"": self._open_beside(name), own: self._files[""]}
+                self._wants_ema = True
+                return
+            if not self._wants_ema or locate.is_ema_file(own) or not locate.is_ema_file(name):
+                continue
+            if locate.is_ema_of(name, own):
+                self._files[name] = self._open_beside(name)
+            elif not any(locate.is_ema_of(name, other) for other in names):
+                self._unpaired_ema_files.append(name)
+
+    def _open_beside(self, name: str) -> TensorFile:
+        with naming(f"{name} beside it"):
+            return TensorFile(self.beside(name) or self._path.with_name(name))
+
+    def beside(self, name: str) -> Path | None:
+        """Return the run's file of that name, if there is one."""
+        return locate.beside(self._source, self._path, name)
+
+    def assume(self, sentence: str) -> None:
+        """Warn of a guess, and keep it for the model's provenance."""
+        warnings.warn(sentence, stacklevel=2)
+        self.assumptions.append(sentence)
+
+    def weights(
+        self,
+        names: Collection[str],
+        buffers: Collection[str] = (),
+        tidy: Callable[[Tensors], Tensors] = dict,
+    ) -> Tensors | None:
+        """Return the model's weights, with the EMA laid over them if it is wanted.
+
+        Args:
+            names: Weights by which the model is recognised. Without any, the result is None.
+            buffers: The weights that an EMA need not hold.
+            tidy: Renames, adds or drops the entries of each state dict that is found.
+        """
+        found, others = self._state_dicts(names)
+        if not found:
+            return None
+        for state in found:
+            state.tensors = tidy(state.tensors)
+        raw = self._choose_raw(found)
+        averaged = None
+        if self._wants_ema and not raw.is_averaged:
+            parameters = {name: t for name, t in raw.tensors.items() if name not in buffers}
+            averaged = self._choose_ema(found, parameters) or self._other_ema(others, parameters)
+        weights = {}
+        for name in raw.tensors:
+            state = averaged if averaged and name in averaged.tensors else raw
+            weights[name] = state.file.take(state.tensors[name])
+        return weights
+
+    def _state_dicts(self, names: Collection[str]) -> tuple[list[StateDict], list[StateDict]]:
+        """Return the state dicts that have the model's names, and the averaged ones that do not."""
+        found, others = [], []
+        for root, file in self._files.items():
+            # Lightning's WeightAveraging puts the average in the model's place.
+            is_swapped = isinstance(file.content, dict) and "current_model_state" in file.content
+            for label, section in sections_in(file.content, root):
+                if _OPTIMIZER.search(_words(label.removeprefix(root))) and not _is_averaged(label):
+                    continue
+                groups, rest = _split_by_prefix(section, names)
+                for prefix, entries in groups.items():
+                    where = f"{label}/{prefix}".strip("/.")
+                    is_averaged = _is_averaged(where) or (is_swapped and label == "state_dict")
+                    tensors = _only_tensors(entries, where)
+                    found.append(StateDict(where, file, tensors, is_averaged))
+                arrays = [key for key, t in rest.items() if t.dim() and t.is_floating_point()]
+                averaged = [key for key in arrays if _is_averaged(f"{label}/{key}")]
+                if averaged:
+                    where = label if _is_averaged(label) else str(averaged[0])
+                    others.append(StateDict(where, file, rest, is_averaged=True))
+                elif arrays and groups:
+                    self.assume(f"{arrays[0]} is no part of the model, and is left out")
+        return found, others
+
+    def _choose_raw(self, found: list[StateDict]) -> StateDict:
+        raw = [state for state in found if not state.is_averaged]
+        if not raw:
+            if not self._wants_ema:
+                self.assume(f"the file holds only averaged weights, so {found[0].label!r} is read")
+            return found[0]
+        if len(raw) == 1:
+            return raw[0]
+        usual = [state for state in raw if _USUAL_WORDS.issuperset(_words(state.label).split())]
+        labels = ", ".join(repr(state.label) for state in raw)
+        if len(usual) != 1:
+            raise InputError(f"holds several models ({labels}); save the one you want on its own")
+        self.assume(f"of the file's several models ({labels}), {usual[0].label!r} is read")
+        return usual[0]
+
+    def _choose_ema(self, found: list[StateDict], parameters: Tensors) -> StateDict | None:
+        averaged = [state for state in found if state.is_averaged]
+        if not averaged:
+            return None
+        chosen = averaged[0]
+        missing = sorted(parameters.keys() - chosen.tensors.keys())
+        if missing:
+            raise InputError(
+                f"weight {missing[0]} is missing from {chosen.label!r}; ema=False, or --no-ema, "
+                "takes the raw weights"
+            )
+        if chosen.file is not self._files[""]:
+            self.assume(f"taking the averaged weights in the file {chosen.label.split('/')[0]}")
+        elif len(averaged) > 1:
+            self.assume(f"of the file's several averages, {chosen.label!r} is read")
+        return chosen
+
+    def _other_ema(self, others: list[StateDict], parameters: Tensors) -> StateDict | None:
+        """Match an EMA that is a plain list by its order. Of any other, say that it is not used."""
+        shapes = {place: weight.shape for place, weight in enumerate(parameters.values())}
+        for state in others:
+            if {place: weight.shape for place, weight in state.tensors.items()} == shapes:
+                self.assume(f"taking the list {state.label!r} as the averaged weights, in order")
+                named = dict(zip(parameters, state.tensors.values(), strict=True))
+                return dataclasses.replace(state, tensors=named)
+        unused = [*(state.label for state in others), *self._unpaired_ema_files]
+        if unused:
+            self.assume(
+                f"the averaged weights in {unused[0]!r} cannot be used, since nothing matches them "
+                "to these weights; the raw ones are read"
+            )
+        return None
+
+
+def _words(label: str) -> str:
+    """Split at punctuation and capitals: "EMACallback/state_dict" is "ema callback state dict"."""
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", label)).lower()
+
+
+def _is_averaged(label: str) -> bool:
+    return bool(_AVERAGED.search(_words(label))) and not _NOT_AVERAGED.search(_words(label))
+
+
+def _uncompiled(name: str) -> str:
+    """Drop the mark that torch.compile's wrapper leaves in a weight's name."""
+    return name.replace("_orig_mod.", "")
+
+
+def _split_by_prefix(
+    section: dict[Any, Any], names: Collection[str]
+) -> tuple[dict[str, dict[str, Any]], dict[Any, Tensor]]:
+    """Group a dictionary's entries by the prefixes under which it has `names`.
+
+    Returns:
+        For each prefix its entries, named without it; and the tensors that belong to none.
+    """
+    entries = {_uncompiled(k) if isinstance(k, str) else k: v for k, v in section.items()}
+    counts: collections.Counter[str] = collections.Counter()
+    for key, value in entries.items():
+        if isinstance(key, str) and isinstance(value, Tensor):
+            starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
+            counts.update([key[:start] for start in starts if key[start:] in names][:1])
+    # A prefix with few of the names is a part of the model that happens to be named like it.
+    most = max(counts.values(), default=0)
+    prefixes = [p for p in counts if 2 * counts[p] > most or _is_averaged(p)]
+    groups: dict[str, dict[str, Any]] = {prefix: {} for prefix in prefixes}
+    rest = {}
+    for key, value in entries.items():
+        prefix = max((p for p in prefixes if str(key).startswith(p)), key=len, default=None)
+        name = str(key).removeprefix(prefix or "")
+        if prefix is not None and (name in names or not _is_averaged(name)):
+            groups[prefix][name] = value
+        elif isinstance(value, Tensor):
+            rest[key] = value
+    return groups, rest
+
+
+def _only_tensors(entries: dict[str, Any], where: str) -> Tensors:
+    """Leave out a trainer's own entries, such as "epoch". A weight's name has a dot."""
+    for name, value in entries.items():
+        if "." in name and not isinstance(value, Tensor):
+            raise InputError(f"entry {name!r} of {where or 'the file'!r} is not a tensor")
+    return {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+
+
+def weights_for(model: nn.Module, file: ForeignCheckpoint) -> Tensors | None:
+    """Return the file's weights that are named as the model's own, or None if it has none."""
+    wanted = {_uncompiled(name): t for name, t in model.state_dict(keep_vars=True).items()}
+    trained = {_uncompiled(name) for name, w in model.named_parameters() if w.requires_grad}
+
+    def with_tied_names(tensors: Tensors) -> Tensors:
+        """An EMA or a safetensors file holds a tied weight under only one of its names."""
+        by_weight = {id(wanted[name]): t for name, t in tensors.items() if name in wanted}
+        tied = {name: by_weight[id(t)] for name, t in wanted.items() if id(t) in by_weight}
+        return tied | tensors
+
+    return file.weights(wanted.keys(), wanted.keys() - trained, with_tied_names)
+
+
+# Giving weights to a model, strictly
+
+
+def shape_of(tensors: Mapping[str, Tensor], key: str, axes: int) -> torch.Size:
+    """Return the shape of a weight that must be there, with that many axes."""
+    if key not in tensors:
+        raise InputError(f"weight {key} is missing")
+    if tensors[key].dim() != axes:
+        raise InputError(
+            f"weight {key} has shape {tuple(tensors[key].shape)}; expected {axes} axes"
+        )
+    return tensors[key].shape
+
+
+def fill(model: nn.Module, tensors: Mapping[str, Tensor], kept: Collection[str] = ()) -> None:
+    """Copy the weights into a model. If they do not fit, it stays as it was.
+
+    Args:
+        kept: The model's weights that `tensors` need not hold, and that then keep their values.
+    """
+    tensors = {_uncompiled(key): tensor for key, tensor in tensors.items()}
+    wanted = model.state_dict(keep_vars=True)
+    wanted = {n: t for n, t in wanted.items() if n not in kept or _uncompiled(n) in tensors}
+    names = _matched(wanted, tensors, _uncompiled)
+    first_keys: dict[int, str] = {}
+    for key, name in names.items():
+        first = first_keys.setdefault(id(wanted[name]), key)
+        if first != key and not torch.equal(tensors[first], tensors[key]):
+            raise InputError(f"the model ties {key} to {first}, but in the file they differ")
+    model.load_state_dict({name: tensors[key] for key, name in names.items()}, strict=False)
+
+
+def assemble(
+    build: Callable[[], M], tensors: Mapping[str, Tensor], rename: Callable[[str], str] = str
+) -> M:
+    """Build a model that takes over `tensors` as its weights, without copying them.
+
+    Args:
+        rename: Gives the key in `tensors` for each of the model's names.
+    """
+    with torch.device("meta"):  # the file's sizes take no memory until its weights bear them out
+        model = build()
+    weights = {}
+    for key, name in _matched(model.state_dict(), tensors, rename).items():
+        tensor = tensors[key]
+        if not tensor.is_floating_point():
+            raise InputError(f"weight {key} holds {tensor.dtype}, not floating-point numbers")
+        weight = tensor if tensor.dtype == torch.float64 else tensor.float()
+        # A NaN reaches both extremes, and isfinite() of all of it would take as much memory again.
+        if not all(extreme.isfinite() for extreme in weight.aminmax()):
+            raise InputError(f"weight {key} holds non-finite values")
+        weights[name] = weight.contiguous()
+    model.load_state_dict(weights, assign=True)
+    return model
+
+
+def _matched(
+    wanted: Mapping[str, Tensor], tensors: Mapping[str, Tensor], rename: Callable[[str], str]
+) -> dict[str, str]:
+    """Return the model's name for each of the file's, if both have the same weights and shapes."""
+    names = {rename(name): name for name in wanted}
+    missing = sorted(names.keys() - tensors.keys())
+    if missing:
+        raise InputError(f"weight {missing[0]} is missing")
+    extra = sorted(tensors.keys() - names.keys())
+    if extra:
+        raise InputError(f"weight {extra[0]} does not belong to this architecture")
+    for key, name in names.items():
+        if not nn.parameter.is_lazy(wanted[name]) and tensors[key].shape != wanted[name].shape:
+            raise InputError(
+                f"weight {key} has shape {tuple(tensors[key].shape)}; "
+                f"expected {tuple(wanted[name].shape)}"
+            )
+    return names
