@@ -36,6 +36,7 @@ def upgrade_checkpoint(header: Stored) -> Stored:
     if "run" not in header:
         return header
     run = _RUN_DEFAULTS | {"kernels": header["run"].get("backend")} | header["run"]
+    run["kernels"] = str(run["kernels"]).replace(" between=", " post_attention=")
     run["validation_sha256"] = None  # so the best checkpoint is scored again, by today's rule
     run["settings"] = _settings_from_1(run["settings"], header.get("kind"))
     return header | {"run": run, "provenance": _provenance_from_1(run, header.get("kind"))}
@@ -72,7 +73,7 @@ def _trained_dtype(run: Stored, kind: object) -> str | None:
     if kind == "module":
         return None
     backend = run.get("backend")
-    has_cpu_kernels = "winograd" in str(run["kernels"]) or (backend == "native" and kind != "dt")
+    has_cpu_kernels = "winograd" in run["kernels"] or (backend == "native" and kind != "dt")
     if settings["device"] == "cpu" or has_cpu_kernels:
         return "float32"
     if settings["device"].startswith("cuda") or backend in ("triton", "cudnn"):
