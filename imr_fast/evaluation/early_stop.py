@@ -15,7 +15,7 @@ from imr_fast.core.task import LabelledBatch
 from imr_fast.core.tensors import by_example, measured_parts, per_example, upload
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.evaluation.job import Job, Options
-from imr_fast.kernels.distances import largest
+from imr_fast.kernels.common import largest
 
 TOLERANCE = 0.05  # of the state's window mean, in the relative L∞ norm
 MARGIN = 4  # each cell's margin, in units of its movement between windows

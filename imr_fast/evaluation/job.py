@@ -18,7 +18,7 @@ from imr_fast.core.task import LabelledBatch, Task, overrides
 from imr_fast.core.tensors import metric_dtype
 from imr_fast.engine.rollout import MAX_BATCH, check_depths
 from imr_fast.errors import InputError, check_count, check_number
-from imr_fast.kernels import cards as registry
+from imr_fast.kernels import registry
 from imr_fast.reports.report import READOUTS
 
 Metric = Callable[[Tensor, Tensor], Any]  # from logits and targets to (batch,)
@@ -135,8 +135,8 @@ class Job:
     @functools.cached_property
     def burn_in(self) -> int:
         """The one that was asked for, or else the checkpoint's, or else the module's own."""
-        choices = self.options.burn_in, provenance_of(self.model).burn_in
-        choices += (info_of(self.model).burn_in, 0)
+        own = [provenance_of(self.model).burn_in, info_of(self.model).burn_in]
+        choices = [self.options.burn_in, *own, 0]
         burn_in = next(choice for choice in choices if choice is not None)
         return min(burn_in, self.options.depth - 1)
 
@@ -235,7 +235,7 @@ def in_float32(model: Any) -> Iterator[Reasoner]:
 
 def rounds_to_tf32(model: object) -> bool:
     """Tell whether the model computes in float32, and its GPU rounds the factors to TF32."""
-    gpu = registry.card_of(device_of(model))
+    gpu = registry.gpu_of(device_of(model))
     if gpu is None or gpu.capability < 80 or not isinstance(model, nn.Module):
         return False
     weights = [weight for weight in model.parameters() if weight.dtype == torch.float32]

@@ -35,7 +35,7 @@ from imr_fast.evaluation.collector import Collector, Segment
 from imr_fast.evaluation.job import Job
 from imr_fast.evaluation.preflight import check_values
 from imr_fast.evaluation.scoring import Carried, Scorer, Window
-from imr_fast.kernels import cards as registry
+from imr_fast.kernels import registry
 
 T = TypeVar("T")
 FILLER = -1  # the number of a row that only fills a batch's shape
@@ -238,7 +238,7 @@ def batch_size(sample: Trajectory, extra_states: int = 0, *, whole_logits: bool 
 
 def even_batches(model: Reasoner, size: int, count: int) -> int:
     """On a GPU, lower `size` until all batches are equal: a small one would need its own check."""
-    if not count or registry.card_of(device_of(model)) is None:
+    if not count or registry.gpu_of(device_of(model)) is None:
         return size
     return math.ceil(count / math.ceil(count / size))
 

@@ -24,7 +24,7 @@ from imr_fast.data.dataset import DataSet
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.evaluation.job import Job
 from imr_fast.evaluation.loop import start_examples
-from imr_fast.kernels import cards as registry
+from imr_fast.kernels import registry
 from imr_fast.reports.report import READOUTS, Plane, Portrait, Row
 
 DEEPEST = 128  # of the depths that are drawn by default
@@ -113,7 +113,7 @@ def read_example(data: DataSet, example: int) -> tuple[int, Any, Tensor]:
 def portray(job: Job, data: DataSet, example: int) -> Portrait:
     """Run one example again as it was evaluated, and return what the report draws of it."""
     device = device_of(job.model)
-    if job.options.backend == "auto" and registry.card_of(device):
+    if job.options.backend == "auto" and registry.gpu_of(device):
         job = job.on_backend("reference")  # checking kernels would take longer than the drawing
     deepest = min(job.options.depth, DEEPEST)
     depths = job.options.picture_depths or [round(deepest ** (n / 4)) for n in range(1, 5)]

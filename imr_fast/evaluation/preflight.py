@@ -22,7 +22,7 @@ from imr_fast.engine.lyapunov import FIXED_BELOW, Tangents
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.errors import BackendError, InputError, check_count, naming
 from imr_fast.evaluation.job import Job, Metric, dtype_of
-from imr_fast.kernels import cards as registry
+from imr_fast.kernels import registry
 from imr_fast.reports.report import Row
 
 ROUNDINGS = 8  # by which the updates of a state at rest may still move it
@@ -117,7 +117,7 @@ def try_out(
     Those are the usual dtypes; or the data's own, if the model refuses the usual ones.
     """
     device = device_of(model)
-    if backend == "auto" and registry.card_of(device):
+    if backend == "auto" and registry.gpu_of(device):
         backend = "reference"  # it would check the kernels for a batch of one, for seconds
     weights = [each for each in tensors_of(model) if isinstance(each, torch.nn.Parameter)]
     is_double = any(weight.dtype == torch.float64 for weight in weights)

@@ -189,7 +189,9 @@ class Progress:
             )
 
     def _earlier_hash(self) -> str:
-        return migrate.earlier_model_hash(self._model, newly_owned_keys(self._model))
+        model = self._model
+        newly_owned = newly_owned_keys(model) if isinstance(model, torch.nn.Module) else ()
+        return migrate.earlier_model_hash(model, newly_owned)
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ from imr_fast.evaluation.metrics import Election, Group, Groups, summarise
 from imr_fast.evaluation.resume import FIRST_RUN, RERUN, Progress, Results, Shard
 from imr_fast.evaluation.scoring import scores_in_pieces
 from imr_fast.files import claimed, path_of
-from imr_fast.kernels import cards as registry
+from imr_fast.kernels import registry
 from imr_fast.reports import write
 from imr_fast.reports.report import FORMAT, Report
 from imr_fast.tasks.overlap import count_seen
@@ -295,7 +295,7 @@ class Evaluation:
             results = functools.reduce(_merged, [results, *others], Results())
         results.rows.sort(key=lambda row: row.example)
         device = device_of(job.model)
-        gpu = registry.card_of(device)
+        gpu = registry.gpu_of(device)
         self.report = Report(
             format=FORMAT,
             model=self._name,
@@ -416,7 +416,9 @@ def _run_pass(members: list[Evaluation]) -> None:
     jobs = [member.job for member in members]
     extra_states = STATES_FOR_A_HEAD * (len(members) - 1) + STATES_FOR_TANGENTS * options.lyapunov
     whole_logits = not all(map(scores_in_pieces, jobs))
+    examples = max(np.count_nonzero(member.shard.needs) for member in members)
     with (
+        startup.job(examples=examples, depth=options.depth * options.restarts),
         seeded(options.seed, device_of(job.model)),
     ):
         first = 0

@@ -35,7 +35,7 @@ from imr_fast.engine.recompute import Snapshot
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.evaluation.early_stop import History, has_settled, shift_of
 from imr_fast.evaluation.job import WRONG, Job
-from imr_fast.kernels import backends as select
+from imr_fast.kernels import select
 from imr_fast.reports.report import READOUTS
 from imr_fast.tasks import BuiltinTask
 

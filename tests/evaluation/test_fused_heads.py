@@ -10,8 +10,8 @@ import torch
 import imr_fast
 from imr_fast.evaluation import scoring
 from imr_fast.evaluation.run import Subject, evaluate_all
-from imr_fast.kernels import backends
-from imr_fast.kernels.eqr import fused_loop
+from imr_fast.kernels import select
+from imr_fast.kernels.eqr import loops
 from tests import recording
 from tests.helpers import DEVICE, batch_for, lively_dt, small_eqr, with_other_head
 from tests.kernels.catalogue import force
@@ -90,8 +90,8 @@ def test_in_cuda(emulate, monkeypatch, variant, device):
         pytest.skip("needs a Hopper GPU")
     force(monkeypatch, "native", dt_loop=variant)
     if device == "emulator":  # the CPU's distances take no float16
-        device, choose = emulate("address" if variant == "mma" else None), backends.choose_one
-        monkeypatch.setattr(backends, "choose_one", lambda op, _, x: choose(op, "reference", x))
+        device, choose = emulate("address" if variant == "mma" else None), select.choose_one
+        monkeypatch.setattr(select, "choose_one", lambda op, _, x: choose(op, "reference", x))
     model = lively_dt(4).compute_in(torch.float16).to(device)
     data = examples_for(model, 2, (3, 4))
     assert_as_alone(heads_of(model, 2), data, depth=2, backend="native")
@@ -99,9 +99,9 @@ def test_in_cuda(emulate, monkeypatch, variant, device):
 
 def test_eqrs_recorded_step_scores_every_head(monkeypatch):
     recording.stand_in(monkeypatch)
-    monkeypatch.setattr(fused_loop, "Replayed", recording.AlwaysReplayed)
+    monkeypatch.setattr(loops, "Replayed", recording.AlwaysReplayed)
     monkeypatch.setattr(
-        "imr_fast.kernels.eqr.loop", lambda plan, *given: fused_loop.FusedLoop(plan, *given)
+        "imr_fast.kernels.eqr.loop", lambda plan, *given: loops.FusedLoop(plan, *given)
     )
     model = small_eqr()
     assert_as_alone(heads_of(model), examples_for(model), depth=45, window=7, backend="reference")

@@ -11,7 +11,7 @@ from imr_fast.engine.trajectory import Trajectory
 from imr_fast.evaluation.job import Job, Options
 from imr_fast.evaluation.scoring import Carried, Scorer
 from imr_fast.evaluation.solving import solve_batch
-from imr_fast.kernels.eqr import fused_loop
+from imr_fast.kernels.eqr import loops
 from imr_fast.tasks.mazes.task import Pixels
 from imr_fast.tasks.sources import load_data
 from imr_fast.tasks.sudoku.task import Sudoku
@@ -136,9 +136,9 @@ def test_a_recorded_window_of_the_fused_loop(monkeypatch):
     model, options = contracting(), {**STOPPING, "batch": 3, "noise": 1e-4}
     plain = imr_fast.run_evaluation(model, tokens(5), backend="reference", **options)
     recording.stand_in(monkeypatch)
-    monkeypatch.setattr(fused_loop, "Replayed", recording.AlwaysReplayed)
+    monkeypatch.setattr(loops, "Replayed", recording.AlwaysReplayed)
     monkeypatch.setattr(
-        "imr_fast.kernels.eqr.loop", lambda plan, *given: fused_loop.FusedLoop(plan, *given)
+        "imr_fast.kernels.eqr.loop", lambda plan, *given: loops.FusedLoop(plan, *given)
     )
     found = imr_fast.run_evaluation(model, tokens(5), backend="reference", **options)
     assert_same_reports(found, plain)

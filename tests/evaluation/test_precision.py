@@ -14,7 +14,7 @@ from imr_fast import cli
 from imr_fast.errors import BackendError
 from imr_fast.evaluation.loop import Scoring
 from imr_fast.evaluation.solving import solve_batch
-from imr_fast.kernels import backends, cards
+from imr_fast.kernels import registry, select
 from imr_fast.reports.tables import remarks
 from imr_fast.tasks.mazes import files as maze_files
 from imr_fast.tasks.mazes import grids as mazes
@@ -24,7 +24,7 @@ from tests.helpers import DT32, FIXTURES, python, small_eqr
 
 pytestmark = [
     # The CPU kernels take no 16 bits.
-    pytest.mark.filterwarnings("ignore::imr_fast.kernels.backends.FallbackWarning"),
+    pytest.mark.filterwarnings("ignore::imr_fast.kernels.FallbackWarning"),
     pytest.mark.filterwarnings("error:.*non-finite:RuntimeWarning"),
 ]
 COMMON = ("--limit", 4, "--depth", 6, "--device", "cpu", "--out", "out", "--no-pictures")
@@ -43,9 +43,9 @@ def card(monkeypatch):
     """card(90) makes the CPU pass for a GPU, and card(None) undoes that."""
 
     def insert(capability):
-        found = capability and cards.Card("Stand-in", capability)
-        monkeypatch.setattr(cards, "card_of", lambda _: found)
-        monkeypatch.setattr(backends, "candidates", lambda _, case, *__: [case.operation.reference])
+        found = capability and registry.Gpu("Stand-in", capability)
+        monkeypatch.setattr(registry, "gpu_of", lambda _: found)
+        monkeypatch.setattr(select, "candidates", lambda _, case, *__: [case.operation.reference])
 
     return insert
 
@@ -260,7 +260,7 @@ def test_a_report_of_format_1_keeps_its_precision_and_compares_with_a_new_one(co
 )
 def test_reports_say_what_float32_was(card, monkeypatch, family, capability, dtype, allowed, said):
     card(capability)
-    monkeypatch.setattr(cards, "uses_tf32", lambda operation: operation == allowed)
+    monkeypatch.setattr(registry, "uses_tf32", lambda operation: operation == allowed)
     model = imr_fast.load(DT32) if family == "dt" else small_eqr(cells=16)
     data = "ood-mazes:9" if family == "dt" else "sudoku:size=4"
     report = imr_fast.run_evaluation(
