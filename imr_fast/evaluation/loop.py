@@ -212,12 +212,15 @@ def _after(event: torch.cuda.Event | None, device: torch.device) -> Iterator[Non
         stream.synchronize()  # before the other stream gets the results' memory back
 
 
-def batch_size(sample: Trajectory, extra_states: int = 0, *, whole_logits: bool = True) -> int:
+def batch_size(
+    sample: Trajectory, extra_states: int = 0, *, depth: int = 512, whole_logits: bool = True
+) -> int:
     """Choose how many trajectories to run at once.
 
     Args:
         sample: One example after an update.
         extra_states: What each trajectory keeps beyond the usual, in multiples of its state.
+        depth: The updates that each will take.
         whole_logits: False if logits are made in pieces, so that their size does not matter.
     """
     values = sum(part.numel() for part in tensors_in(sample.state))
@@ -232,8 +235,11 @@ def batch_size(sample: Trajectory, extra_states: int = 0, *, whole_logits: bool 
         return max(1, min(1024, room // each))
     # More than fills the cache gains nothing on a CPU, and an interruption would lose more.
     threads = torch.get_num_threads()
-    room = min(2**21 * threads, 2**30 // (1 + extra_states))
-    return max(1, min(256 * threads, room // each) // threads * threads)
+    size = min(256 * threads, 2**21 * threads // each)
+    # But a batch's start and end cost the host milliseconds, which a few updates would not hide.
+    size = max(size, min(1024 * threads // depth, 2**25 // each))
+    size = min(size, 2**30 // (1 + extra_states) // each)
+    return max(1, size // threads * threads)
 
 
 def even_batches(model: Reasoner, size: int, count: int) -> int:

@@ -423,7 +423,9 @@ def _run_pass(members: list[Evaluation]) -> None:
     ):
         first = 0
         for part, sample in zip(lead.data.parts, lead.samples, strict=True):
-            size = options.batch or loop.batch_size(sample, extra_states, whole_logits=whole_logits)
+            size = options.batch or loop.batch_size(
+                sample, extra_states, depth=options.depth, whole_logits=whole_logits
+            )
             size = _run_part(members, jobs, part, first, FIRST_RUN, size)
             for member in members:
                 if (member.shard.needs == RERUN).any():

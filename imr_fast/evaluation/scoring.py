@@ -433,7 +433,7 @@ class Scorer:
             loop = trajectory.loop
             self.is_fused = loop.rule is not None and all(job.rule == loop.rule for job in jobs)
             if self.is_fused and jobs[1:]:
-                loop.add_heads([cast(Any, job.model)._head_weights() for job in jobs[1:]])
+                loop.add_heads([cast(Any, job.model).head_weights() for job in jobs[1:]])
             self._heads = []
             for number, job in enumerate(jobs):
                 kind = Head if self.is_fused or number == 0 else SeparateHead
