@@ -3,26 +3,13 @@
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import tyro
 
 from imr_fast import distributed
-from imr_fast.cli import console, doctor, evaluate, predict, train
+from imr_fast.cli import console, data, doctor, evaluate, generate, predict, train
 from imr_fast.errors import InputError
-from imr_fast.files import path_of, unused_folder
-from imr_fast.tasks import sources
-
-
-def _export(source: str, /, out: Path | None = None, limit: int | None = None) -> None:  # TEMPORARY
-    """Write a data set in the upstream folder layout for its kind."""
-    out = path_of(out or unused_folder("data"))
-    sources.check_unambiguous(source)
-    counts = sources.export(source, out, limit)
-    console.say(
-        f"Wrote {', '.join(f'{n:,} {split}' for split, n in counts.items())} examples to {out}"
-    )
 
 
 class Command(NamedTuple):
@@ -34,13 +21,16 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "train": Command(train.train, "train a reasoner; with no flags, the quickstart preset", True),
-    "finetune": Command(train.finetune, "train the head of an existing model", True),
+    "train": Command(
+        train.train, "train a reasoner; with no flags, the quickstart", parses_itself=True
+    ),
+    "finetune": Command(train.finetune, "train the head of an existing model", parses_itself=True),
     "evaluate": Command(evaluate.evaluate, "score the mean and the last state at every depth"),
     "compare": Command(evaluate.compare, "join reports into tables over seeds"),
     "predict": Command(predict.predict, "write answers for inputs that have no labels"),
     "solve": Command(predict.solve, "solve your own Sudoku puzzles and mazes"),
-    "data export": Command(_export, "write a data set in upstream's layout"),
+    "generate": Command(generate.generate, "continue a text with a looped language model"),
+    "data export": Command(data.export, "write a data set in upstream's layout"),
     "doctor": Command(doctor.doctor, "check and time the kernels on this machine"),
 }
 

@@ -15,9 +15,8 @@ from imr_fast import distributed
 from imr_fast.cli import console, loading
 from imr_fast.core.tensors import working_device
 from imr_fast.errors import InputError
-from imr_fast.evaluation.options import Options
-from imr_fast.evaluation.precision import compute_in
-from imr_fast.evaluation.progress import stored_dtype
+from imr_fast.evaluation.job import Options, compute_in
+from imr_fast.evaluation.resume import stored_dtype
 from imr_fast.evaluation.run import Subject, evaluate_all
 from imr_fast.files import path_of, unused_folder
 from imr_fast.reports import write
@@ -36,6 +35,8 @@ class Flags(Options):
     out: Path | None = None
     """The report's folder; by default a new one under runs/. An evaluation that was interrupted
     there goes on, in the precision that it began with."""
+    depth: int | None = None  # type: ignore[assignment]
+    """The recurrent updates for each example. By default 512, or a language model's own."""
     model: loading.Factory = None
     task: loading.TaskName = None
     config: loading.Config = ()
@@ -63,7 +64,7 @@ def evaluate(flags: Annotated[Flags, tyro.conf.arg(name="")]) -> None:
             _open_subject(flags, checkpoint, folder, device, precisions)
             for checkpoint, folder in zip(flags.checkpoints, folders, strict=True)
         ]
-        task, *_ = [loading.open_task(name, flags.task) for name in flags.checkpoints]
+        loading.find_code_here(flags.task)
         if len(subjects) > 1:
             write.check_replaceable(out, write.COMPARISON)
         with (
@@ -73,7 +74,7 @@ def evaluate(flags: Annotated[Flags, tyro.conf.arg(name="")]) -> None:
             reports = evaluate_all(
                 subjects,
                 flags.data,
-                task=task,
+                task=flags.task,
                 progress=lambda done, total: bars("evaluating", done, total, {}),
                 **options,
             )
@@ -104,7 +105,13 @@ def _open_subject(
     if dtype is None and not flags.overwrite:
         dtype = distributed.on_first(partial(stored_dtype, folder))
     model = loading.open_model(
-        checkpoint, flags.model, device, dtype, flags.config, flags.ema, cuda_graph=flags.cuda_graph
+        checkpoint,
+        flags.model,
+        device,
+        dtype,
+        flags.config,
+        ema=flags.ema,
+        cuda_graph=flags.cuda_graph,
     )
     console.say(loading.introduction(checkpoint, model))
     dtype = dtype or distributed.on_first(partial(loading.default_dtype, model))

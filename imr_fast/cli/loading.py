@@ -10,17 +10,15 @@ import torch
 import tyro
 from torch import nn
 
-from imr_fast import names, tasks
-from imr_fast.checkpoints.finding import locate
-from imr_fast.checkpoints.loading import load, training_record
+from imr_fast import names
+from imr_fast.checkpoints.load import load, overrides_of
+from imr_fast.checkpoints.locate import locate
 from imr_fast.core.model import Trainable, device_of, info_of, provenance_of, trainable
 from imr_fast.core.noise import seeded
-from imr_fast.core.task import Task
 from imr_fast.errors import InputError
 from imr_fast.files import path_of
-from imr_fast.kernels import cards
+from imr_fast.kernels import registry
 from imr_fast.models.base import title_of
-from imr_fast.models.overrides import overrides_of
 
 # Flags that several commands take, each with its help.
 Checkpoint = Annotated[
@@ -103,8 +101,8 @@ def open_model(
     device: torch.device | str,
     dtype: torch.dtype | None,
     config: Config,
-    ema: bool = True,
     *,
+    ema: bool = True,
     cuda_graph: bool = False,
 ) -> Trainable:
     """Load the model that a command names. The caller sets the precision of its arithmetic.
@@ -145,17 +143,6 @@ def introduction(checkpoint: str, model: Trainable) -> str:
     return line
 
 
-def open_task(checkpoint: str, asked: str | None) -> Task | None:  # TEMPORARY
-    earlier = training_record(checkpoint).get("task") if asked is None else None
-    if names.is_code(earlier):
-        raise InputError(
-            f"{checkpoint}: was trained on the task {earlier!r}, and nothing that a file names is "
-            "imported. Pass --task package.module:name, or --task auto for a built-in one"
-        )
-    find_code_here(asked)
-    return tasks.named(asked)
-
-
 def named_dtype(precision: Precision) -> torch.dtype | None:
     """Return the dtype that --precision names, or None for auto."""
     return None if precision == "auto" else getattr(torch, precision)
@@ -169,7 +156,7 @@ def default_dtype(model: Trainable) -> torch.dtype | None:
     """
     if not info_of(model).built_in:
         return None
-    gpu = cards.card_of(device_of(model))
+    gpu = registry.gpu_of(device_of(model))
     if gpu is None:
         return torch.float32
     if provenance_of(model).dtype == "bfloat16" and gpu.capability >= 80:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from imr_fast.checkpoints.loading import load
+from imr_fast.checkpoints.load import load
 from imr_fast.core.identity import model_identity
 from imr_fast.errors import InputError
 from imr_fast.files import check_format, path_of, read_json, stored_identity, write_text

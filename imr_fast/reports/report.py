@@ -24,8 +24,6 @@ class Row:
     """The results of one example: a line of examples.csv. docs/formats.md describes them."""
 
     example: int
-    size: int | float | str | None = None  # TEMPORARY
-    start_degree: int | float | str | None = None  # TEMPORARY
     updates: int = 0
     finite: bool = True
     stopped_by: str | None = None

@@ -359,7 +359,7 @@ def _token_tables(traces: list[Figures]) -> list[Table]:
     header = ["regime", "tokens", *(f"{readout} keeps changing" for readout in READOUTS)]
     found = [Table(f"The tokens of the first {len(traces):,} examples", header, counts)]
 
-    rows = []
+    rows: list[list[str]] = []
     for token in tokens:
         readouts = [readout for readout in READOUTS if token[f"{readout}_changing"]]
         if readouts and len(rows) < MOST_TOKENS:

@@ -136,9 +136,9 @@ def _example_columns(report: Report) -> dict[str, Sequence[object]]:
     rows = report.rows
     columns: dict[str, Sequence[object]] = {"example": [row.example for row in rows]}
     for name in _PLAIN_GROUPS:
-        columns[name] = [row.groups.get(name, getattr(row, name)) for row in rows]  # TEMPORARY
+        columns[name] = [row.groups.get(name) for row in rows]
     for field in dataclasses.fields(Row):
-        if field.name not in ("groups", *columns):
+        if field.name != "groups":
             columns[field.name] = list(map(operator.attrgetter(field.name), rows))
     for name in dict.fromkeys(name for row in rows for name in row.groups):
         if name not in _PLAIN_GROUPS:

@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 
 import imr_fast
-from imr_fast.evaluation.solving import solve_batch
-from imr_fast.tasks.mazes import files as maze_files
-from imr_fast.tasks.mazes import grids as mazes
+from imr_fast.evaluation.solve import solve_batch
+from imr_fast.tasks.mazes import io as maze_io
 from imr_fast.tasks.mazes import pictures
+from imr_fast.tasks.mazes import task as mazes
 from imr_fast.tasks.sources import load_data
 from imr_fast.tasks.sudoku.task import Sudoku
 from tests.helpers import outside_data, small_eqr
@@ -20,7 +20,7 @@ PUZZLE, ANSWER = (
     for row in load_data("sudoku", "test", 1).parts[0].batch([0])
 )
 MAZE = mazes.lattice_maze(9, True, "0")
-TEXT, SOLVED = maze_files.to_text(MAZE), maze_files.to_text(MAZE, MAZE.path())
+TEXT, SOLVED = maze_io.to_text(MAZE), maze_io.to_text(MAZE, MAZE.path())
 
 
 def solved(command, *arguments):
@@ -82,7 +82,7 @@ def test_every_form_of_a_maze(command, name, write):
 
 def test_drawing_a_maze(command):
     assert SOLVED in command("solve", "dt-maze-small", TEXT, "--picture", "answer.png")
-    assert maze_files.to_text(pictures.from_file(Path("answer.png").read_bytes(), "")) == TEXT
+    assert maze_io.to_text(pictures.from_file(Path("answer.png").read_bytes(), "")) == TEXT
     assert "not taken" in command(
         "solve", "dt-maze-small", TEXT, "--picture", "answer.png", status=2
     )
@@ -100,7 +100,7 @@ def test_a_token_model_takes_mazes_too(command):
         ("sudoku-small", "missing.txt", "missing.txt: no such file"),
         ("sudoku-small", PUZZLE[:80], "line 1: wrong length"),
         ("sudoku-small", "1..." * 1 + "." * 12, "16 cells, which this model does not solve"),
-        ("sudoku-small", TEXT, "does not solve mazes"),
+        ("sudoku-small", TEXT, "is a maze drawn in text"),
         ("dt-maze-small", PUZZLE, "which this model does not solve"),
         ("dt-maze-small", TEXT.replace("S", " "), "line 1: a maze needs exactly one start"),
         ("dt-maze-small", TEXT.replace("G", " "), "exactly one goal"),

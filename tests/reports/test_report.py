@@ -61,9 +61,8 @@ def test_diverging_examples_have_their_rows_in_the_tables():
 
 
 def test_every_figure_that_stopping_changes_has_a_star():
-    options = {"limit": 4, "depth": 12, "halt": True, "window": 2, "restarts": 2}
+    options = {"limit": 4, "depth": 12, "halt": True, "halt_every": 2, "restarts": 2}
     report = imr_fast.run_evaluation(imr_fast.load("sudoku-small"), "sudoku", **options)
-    report["extrapolated"] = {"after_depth": 2, "figures": ["periods"]}
     report |= {
         "voted_puzzles": 1,
         "pass@1": {"mean": 1, "last": 1},
