@@ -54,7 +54,7 @@ def warn(message: str) -> None:
 
 
 def output_of(command: list[str]) -> str:
-    """Empty if the program fails or is not there."""
+    """Return what a program prints, or nothing if it fails or is not there."""
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError):
@@ -62,7 +62,7 @@ def output_of(command: list[str]) -> str:
 
 
 def can_build(command: list[str], name: str, source: str) -> bool:
-    """Tells a broken tool from a mistake in our own source, which must fail the install."""
+    """Tell a broken tool from a mistake in our own source, which must fail the install."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_text(source)
         output_of([*command, str(Path(folder, name)), "-o", str(Path(folder, "built"))])
@@ -101,7 +101,7 @@ def find_nvcc() -> str | None:
 
 
 def listed_architectures() -> list[tuple[str, bool]] | None:
-    """Those of TORCH_CUDA_ARCH_LIST, each with whether it asks for PTX. None leaves it to us."""
+    """Read TORCH_CUDA_ARCH_LIST as (architecture, whether with PTX). None leaves it to us."""
     listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     if listed.lower() in ("native", "auto"):
         cards = output_of(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"])
@@ -118,14 +118,16 @@ def listed_architectures() -> list[tuple[str, bool]] | None:
 
 
 def cuda_targets(nvcc: str) -> list[str]:
-    """-gencode flags for TORCH_CUDA_ARCH_LIST, or else for each generation that nvcc knows."""
+    """Return -gencode flags for TORCH_CUDA_ARCH_LIST, or for each generation that nvcc knows."""
     known = [int(n) for n in re.findall(r"\d+", output_of([nvcc, "--list-gpu-arch"]))]
     majors = sorted({number // 10 * 10 for number in known if number >= 80})
-    if (wanted := listed_architectures()) is None:
+    wanted = listed_architectures()
+    if wanted is None:
         wanted = [(str(major), major == majors[-1]) for major in majors]
     targets = []
     for arch, ptx in wanted:
-        if (number := int(arch.rstrip("af"))) < 80:
+        number = int(arch.rstrip("af"))
+        if number < 80:
             # Older PTX is there for the newer cards, and ours begin at sm_80.
             targets += [("80", "compute")] * ptx
         elif number in known:
@@ -137,7 +139,7 @@ def cuda_targets(nvcc: str) -> list[str]:
 
 
 def builds_hopper(nvcc: str, targets: list[str]) -> bool:
-    """Whether sm_90 is wanted, and nvcc knows that generation's own instructions."""
+    """Tell whether sm_90 is wanted, and nvcc knows that generation's own instructions."""
     if not any(target.endswith(("=sm_90", "=sm_90a")) for target in targets):
         return False
     probe = subprocess.run([nvcc, "--dryrun", HOPPER, "-c", "x.cu"], capture_output=True)
@@ -145,7 +147,7 @@ def builds_hopper(nvcc: str, targets: list[str]) -> bool:
 
 
 def cuda_libraries(nvcc: str) -> list[str]:
-    """nvcc may be a wrapper script, so it is asked where its libraries are."""
+    """Ask nvcc where its libraries are, since it may be a wrapper script."""
     plan = subprocess.run(
         [nvcc, "--dryrun", "-c", "x.cu"], capture_output=True, text=True, check=True
     )
@@ -163,7 +165,9 @@ def write_ninja_file(path: Path) -> None:
         command = [*compiler, *KERNEL_FLAGS, *flags, f"-DIMR_ISA={name}"]
         objects[f"{name}.o"] = ("cpu/kernels.cpp", command)
     libraries = [*openmp, *shlex.split(os.environ.get("LDFLAGS", ""))]
-    if (nvcc := find_nvcc()) and (targets := cuda_targets(nvcc)):
+    nvcc = find_nvcc()
+    targets = cuda_targets(nvcc) if nvcc else []
+    if nvcc and targets:
         command = [nvcc, "-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]
         objects["cuda.o"] = ("cuda/deep_thinking.cu", [*command, *targets])
         objects["bindings.o"][1].append("-DIMR_WITH_CUDA")

@@ -14,7 +14,7 @@
 
 namespace imr {
 
-// One bit per fact about an example at one depth. Mirrors imr_fast/core/flags.py.
+// One bit per fact about an example at one depth. Mirrors imr_fast/core/loop.py.
 enum Flag : int32_t {
   kMeanWrong = 1,
   kLastWrong = 2,

@@ -32,7 +32,7 @@ struct WeightGradient {
   float* out;  // (3, 3, inputs, outputs)
 };
 
-// Watch of imr_fast/core/watch.py.
+// StateDistances of imr_fast/core/loop.py.
 struct Watch {
   float* before;  // null skips the watch
   const float* anchor;
@@ -61,7 +61,7 @@ struct EqrShape {
 
 constexpr int64_t kMostClasses = 64;
 
-// Tally of imr_fast/kernels/scoring.
+// ScoringBuffers of imr_fast/kernels/eqr/ops.py.
 struct EqrScoring {
   const float* head;      // (classes, width)
   const int64_t* target;  // (examples, cells)

@@ -1,4 +1,4 @@
-// Counter-based Gaussian noise. imr_fast/kernels/noise.py defines the values.
+// Counter-based Gaussian noise. imr_fast/core/noise.py defines the values.
 #pragma once
 
 #include "api.h"

@@ -20,7 +20,7 @@ FLOPS_PER_CALL = 1e11
 
 @functools.cache
 def extension() -> Any:
-    """The extension module. Raises BackendError, with the likely cause, where it is missing."""
+    """Import the extension. Where it is missing, raise BackendError with the likely cause."""
     try:
         return importlib.import_module("imr_fast._native")
     except ModuleNotFoundError as error:
@@ -39,7 +39,7 @@ def extension() -> Any:
 
 
 def cpu_build() -> tuple[str, Any]:
-    """The name and kernels of the fastest build, or of the one that IMR_FAST_CPU names."""
+    """Return the name and the kernels of the fastest build, or of the one in IMR_FAST_CPU."""
     builds = dict(extension().cpu_builds())
     name = os.environ.get("IMR_FAST_CPU") or next(iter(builds))
     if name not in builds:

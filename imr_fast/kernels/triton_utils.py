@@ -112,6 +112,7 @@ def counted(examples: tl.tensor, S: tl.constexpr) -> tl.tensor:
 def locate(
     lines: tl.tensor, count: tl.tensor, columns: tl.tensor, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """Return the offsets of some lines' columns, and the mask of those that exist."""
     if S.span == 1:
         at = lines[:, None] * S.size + columns[None, :]
     else:
@@ -129,7 +130,7 @@ def norm_scale(squares: tl.tensor, eps: tl.tensor, S: tl.constexpr) -> tl.tensor
 def weight_tile(
     weights: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, INPUTS: tl.constexpr
 ) -> tl.tensor:
-    """The right-hand side of a product, from a matrix of INPUTS padded columns."""
+    """Load the right-hand side of a product, from a matrix of INPUTS padded columns."""
     return tl.load(weights + outputs[None, :] * INPUTS + inputs[:, None])
 
 
@@ -143,7 +144,7 @@ def block(
     STRIDE: tl.constexpr,
     T: tl.constexpr,
 ) -> tl.tensor:
-    """A tile that lies wholly within a matrix of weights."""
+    """Load a tile that lies wholly within a matrix of weights."""
     if T.tma:
         return matrix.load([row, column])
     else:
@@ -163,7 +164,7 @@ def ragged_block(
     WIDTH: tl.constexpr,
     T: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of a (height, WIDTH) matrix, with zeros for what lies outside."""
+    """Load a tile of a (height, WIDTH) matrix, with zeros for what lies outside."""
     if T.tma:
         return matrix.load([row, column])
     else:
@@ -181,7 +182,7 @@ def put(
     STRIDE: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
-    """Into a buffer that is padded to whole tiles."""
+    """Store a tile into a buffer that is padded to whole tiles."""
     if TMA:
         matrix.store([row, column], tile)
     else:
@@ -251,7 +252,7 @@ def approximate_sin(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rounded(x: tl.tensor) -> tl.tensor:
-    """To the nearest bfloat16, which the interpreter's own cast does not give."""
+    """Round to the nearest bfloat16, which the interpreter's own cast does not do."""
     bits = x.to(tl.int32, bitcast=True)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) & -0x10000).to(tl.float32, bitcast=True)
 
@@ -282,7 +283,7 @@ def _uniform(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _by_series(size: tl.tensor, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The library's sine and cosine would keep a stack frame, for huge angles."""
+    """Do Box-Muller by series, since the library's sine and cosine would keep a stack frame."""
     radius = tl.sqrt(-2.0 * tl.log(_uniform(size)))
     half = (_uniform(turn) - 0.5) * 3.141592653589793
     t = half * half
@@ -319,7 +320,7 @@ def normal_tile(
     COLUMNS: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """`rows` count through all examples."""
+    """Draw a tile of standard normal values. `rows` count through all examples."""
     quads = (first_column // 4 + tl.arange(0, COLUMNS // 4)[None, :]).to(tl.uint32)
     quads, positions = tl.broadcast(quads, (rows % S.positions).to(tl.uint32)[:, None])
     zeros = tl.zeros_like(quads)

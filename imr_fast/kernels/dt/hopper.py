@@ -26,7 +26,7 @@ HEAD_CHANNELS = 32  # after a head's first convolution
 
 
 def require(device: torch.device) -> None:
-    """Raises BackendError unless this build holds sm_90a code that `device` can load."""
+    """Raise BackendError unless this build holds sm_90a code that `device` can load."""
     build = native.cuda_build()
     if not hasattr(build, "hopper"):
         raise BackendError(
@@ -55,12 +55,12 @@ class Filter(NamedTuple):
 
 
 def widened(weight: Tensor, outputs: int, inputs: int) -> Tensor:
-    """A (·, ·, 3, 3) weight with zeros for the further outputs and inputs."""
+    """Pad a (·, ·, 3, 3) weight with zeros for the further outputs and inputs."""
     return F.pad(weight, (0, 0, 0, 0, 0, inputs - weight.shape[1], 0, outputs - len(weight)))
 
 
 def pack(weight: Tensor, of_patches: Tensor | None = None, *, columns: int = 0) -> Filter:
-    """`weight` is padded already. `of_patches` is the input's share, (at most outputs, 3, 3, 3)."""
+    """Lay out a padded weight. `of_patches` is the input's share, (at most outputs, 3, 3, 3)."""
     outputs, inputs = weight.shape[:2]
     columns = columns or next(size for size in COLUMNS if outputs % size == 0)
     # Each output's weights in the order of the sum: row of taps, 32 inputs, tap, input.
@@ -75,12 +75,12 @@ def pack(weight: Tensor, of_patches: Tensor | None = None, *, columns: int = 0) 
 
 
 def _words(values: Tensor) -> Tensor:
-    """A copy between layouts is faster when it moves four channels at a time."""
+    """View four channels as one word, which makes a copy between layouts faster."""
     return values.view(torch.int64)
 
 
 class Layout:
-    """For one batch of images. "Planes" are (channels / 8, plane, 8) tensors in its dtype."""
+    """The layout of one batch. "Planes" are (channels / 8, plane, 8) tensors in its dtype."""
 
     def __init__(self, x: Tensor, tile: int) -> None:
         self._x = x
@@ -95,7 +95,7 @@ class Layout:
         self.described = (shape, self._margin, self._plane, inside, tile)
 
     def _images(self, plane: Tensor) -> Tensor:
-        """A view of (..., plane, n) as (..., batch, height, width, n)."""
+        """View (..., plane, n) as (..., batch, height, width, n)."""
         pixels = plane.narrow(-2, self._margin, self._pixels)
         return pixels.unflatten(-2, (self._count, self._height + 1, -1))[..., :-1, :-1, :]
 
@@ -103,9 +103,11 @@ class Layout:
         return self._x.new_zeros(channels // 8, self._plane, 8)
 
     def to_planes(self, h: Tensor, channels: int) -> Tensor:
-        """A copy of (batch, at most `channels`, height, width)."""
+        """Copy (batch, at most `channels`, height, width) into planes."""
         h = h.detach().to(self._x.dtype).permute(0, 2, 3, 1)
-        h = (F.pad(h, (0, extra)) if (extra := -h.shape[3] % 8) else h).contiguous().view(-1)
+        if h.shape[3] % 8:
+            h = F.pad(h, (0, -h.shape[3] % 8))
+        h = h.contiguous().view(-1)
         h = h.clone() if h.storage_offset() % 4 else h
         chunks = _words(h).view(self._count, self._height, self._width, -1, 2).movedim(3, 0)
         planes = self.zeros(channels)
@@ -113,13 +115,13 @@ class Layout:
         return planes
 
     def from_planes(self, planes: Tensor, channels: int) -> Tensor:
-        """A channels-last copy of the first `channels`, as (batch, channels, height, width)."""
+        """Copy the first `channels` into a channels-last (batch, channels, height, width)."""
         chunks = self._images(_words(planes[: -(-channels // 8)])).movedim(0, 3)
         h = chunks.clone(memory_format=torch.contiguous_format).flatten(3).view(planes.dtype)
         return h[..., :channels].permute(0, 3, 1, 2)
 
     def patches(self) -> Tensor:
-        """The 27 values of the input around each pixel, in the order of a flattened filter."""
+        """Gather the input's 27 values around each pixel, in the order of a flattened filter."""
         windows = F.pad(self._x.detach(), (1, 1, 1, 1)).unfold(2, 3, 1).unfold(3, 3, 1)
         return self.to_planes(windows.permute(0, 2, 3, 1, 4, 5).flatten(3).movedim(3, 1), 32)
 
@@ -134,7 +136,7 @@ class Layout:
         gate: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """conv(h) + the patches' product + add, zeroed where gate <= 0. All are planes."""
+        """Compute conv(h) + the patches' product + add, zeroed where gate <= 0, all as planes."""
         out = self.zeros(weights.outputs) if out is None else out
         relu_from = 0 if relu else weights.outputs
         with native.cuda_place(h) as place:
@@ -159,7 +161,7 @@ class Block:
 
 
 class HopperLoop(Loop):
-    """`totals` and `lasts` are (heads, batch, 2, H, W). `total` and `last` are the first head's."""
+    """Keeps `totals` and `lasts`, (heads, batch, 2, H, W). `total` and `last` are head 0's."""
 
     rule = "pixels"
     totals: Tensor | None = None
@@ -200,7 +202,7 @@ class HopperLoop(Loop):
 
     @property
     def state(self) -> Tensor:  # type: ignore[override]
-        """A copy: the loop's own has another layout."""
+        """A copy of the state, since the loop's own has another layout."""
         return self._layout.from_planes(self._state, self._shape[1])
 
     def resume(self, total: Tensor | None, last: Tensor | None, depth: int = 0) -> None:
@@ -222,7 +224,7 @@ class HopperLoop(Loop):
             self._run(len(part), average, UNSCORED)
 
     def score(self, steps: int, target: Tensor, terms: Tensor) -> Scores:
-        """Each head may have its own row of `terms`, and so its burn-in."""
+        """Advance and score. Each head may have its own row of `terms`, and so its burn-in."""
         if target.shape != self._block.open.shape:
             raise ValueError(f"target must be {self._block.open.shape}, not {target.shape}")
         target = target.to(self._state.device, torch.uint8).contiguous()

@@ -25,7 +25,7 @@ UNSCORED: Readout = (None,) * 5
 
 
 def scoring(part: range, target: Tensor, terms: Tensor, scores: Scores) -> Readout:
-    """The last five of a Readout, for one native call."""
+    """Return the last five fields of a Readout, for one native call."""
     rows = (values[part.start : part.stop] for values in scores)
     return target, (terms + part.start).contiguous(), *rows
 
@@ -37,22 +37,22 @@ class NativeKernels(Kernels, abc.ABC):
 
     @abc.abstractmethod
     def pack(self, weight: Tensor) -> Tensor:
-        """A padded (outputs, inputs, 3, 3) weight in the kernel's layout."""
+        """Put a padded (outputs, inputs, 3, 3) weight into the kernel's layout."""
 
     @abc.abstractmethod
     def convolve(self, h: Tensor, packed: Tensor, add: Tensor | None, relu: bool) -> Tensor:
-        """One convolution of padded (batch, height, width, channels) tensors."""
+        """Run one convolution of padded (batch, height, width, channels) tensors."""
 
     @abc.abstractmethod
     def iterate(self, state: Tensor, recall: Tensor, readouts: list[Readout], steps: int) -> None:
-        """`steps` iterations in place on padded tensors, with a readout for each head, or none."""
+        """Take `steps` updates in place on padded tensors, with a readout for each head or none."""
 
     @abc.abstractmethod
     def described(self, packed: Tensor) -> tuple[Tensor, int, int]:
-        """With its input and output channels."""
+        """Return a packed weight with its numbers of input and output channels."""
 
     def network(self, readouts: list[Readout]) -> tuple[list[Any], list[Any]]:
-        """The block's filters, and the heads' with their readouts, as `run_dt` takes them."""
+        """Return the block's filters, and the heads' with their readouts, for `run_dt`."""
         block, *heads = (
             [self.described(self.filter(index)) for index in places]
             for places in (range(5), *self.heads[: len(readouts)])
@@ -73,7 +73,7 @@ class NativeKernels(Kernels, abc.ABC):
         return self._filters[index, backward]
 
     def padded(self, h: Tensor) -> Tensor:
-        """(batch, channels, height, width) as the kernels take it; a view where possible."""
+        """Lay out (batch, channels, height, width) for the kernels, as a view where possible."""
         h = h.detach().permute(0, 2, 3, 1)
         extra = -h.shape[-1] % self.multiple
         h = (F.pad(h, (0, extra)) if extra else h).contiguous()
@@ -153,7 +153,7 @@ class NativeLoop(HeadsLoop):
     def _score(
         self, steps: int, target: Tensor, terms: Tensor, more: Callable[[range], tuple[Any, ...]]
     ) -> Scores:
-        """`more` gives each call's further arguments to `iterate`."""
+        """Advance and score. `more` gives each call's further arguments to `iterate`."""
         scores = [Scores.zeros(target, steps, len(target)) for _ in self._kernels.heads]
         target = target.byte().contiguous()
         for part in self._parts(steps):
@@ -177,7 +177,7 @@ class NativeLoop(HeadsLoop):
 
 
 def _empty(*shape: int) -> Tensor:
-    """Aligned by hand: glibc would not reuse the freed activations for torch's aligned requests."""
+    """Allocate by hand: glibc would not reuse freed activations for torch's aligned requests."""
     size = math.prod(shape)
     block = np.empty(size + 16, np.float32)
     first = -block.ctypes.data % 64 // 4

@@ -36,7 +36,7 @@ def _anywhere(facts: tl.tensor, FLAG: tl.constexpr) -> tl.tensor:
 def _tally(
     wrong: tl.tensor, loss: tl.tensor, lead: tl.tensor, is_open: tl.tensor, target: tl.tensor
 ) -> None:
-    """`lead` is the logit of the path less the other."""
+    """Add up wrong pixels and loss. `lead` is the logit of the path less the other."""
     tl.atomic_add(wrong, tl.sum(((is_open & (lead > 0)) != target).to(tl.int32)), sem="relaxed")
     lead = tl.where(target, lead, -lead)
     odds = tl.exp(-tl.abs(lead))
@@ -49,6 +49,7 @@ def _tally(
 def _read_out(
     hidden: tl.tensor, taps: tl.tensor, sums: tl.tuple, height: tl.tensor, width: tl.tensor
 ) -> None:
+    """Compute some pixels' logits, add them to the sum, and score both readouts."""
     total, last, open_pixels, targets, terms, found, wrong, loss = sums
     each = height * width
     blocks = tl.cdiv(each, PIXELS)

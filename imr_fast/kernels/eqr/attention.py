@@ -68,6 +68,7 @@ def rotated(
     SIGN: tl.constexpr,
     Q: tl.constexpr,
 ) -> tl.tensor:
+    """Apply RoPE to a tile of qkv. Its rows hold padded heads, whose pairs are neighbours."""
     pairs = first_column // 2 + tl.arange(0, tile.shape[1] // 2)
     positions = (rows % Q.positions).to(tl.int32)
     at = positions[:, None] * (Q.size // 2) + (pairs % (Q.size // 2))[None, :]
@@ -95,7 +96,7 @@ class Layout(NamedTuple):
 
 
 def layout_of(qkv: Tensor, out: int, scale: float) -> Layout:
-    """qkv is a (batch, 3, heads, positions, size) view."""
+    """Describe a (batch, 3, heads, positions, size) view of qkv."""
     _, _, heads, positions, size = qkv.shape
     _, part, head, row, _ = qkv.stride()
     strides = 3 * heads * positions * size, part, head, row
@@ -103,7 +104,7 @@ def layout_of(qkv: Tensor, out: int, scale: float) -> Layout:
 
 
 def fitted(tiles: Tiles, qkv: Tensor) -> Tiles:
-    """The tables' tiles would not fit the registers at a very large head size."""
+    """Shrink the tiles for a very large head, where the tables' would not fit the registers."""
     large = qkv.shape[-1] * qkv.dtype.itemsize > 128
     return Tiles(lines=32, step=16, warps=8, stages=1) if large else tiles
 
@@ -115,7 +116,7 @@ def programs_for(qkv: Tensor, tiles: Tiles) -> int:
 
 @triton.jit
 def place(S: tl.constexpr, T: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's example, head and positions."""
+    """Return this program's example, head and positions."""
     program = tl.program_id(0)
     blocks = (S.positions + T.lines - 1) // T.lines
     positions = program % blocks * T.lines + tl.arange(0, T.lines)
@@ -149,6 +150,7 @@ def take_keys(
     RAGGED: tl.constexpr,
     S: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold some keys into the running maximum `top`, the sum `total` and the output `mixed`."""
     k = load_rows(head + S.part, keys, S.row, S)
     v = load_rows(head + 2 * S.part, keys, S.row, S)
     scores = tl.dot(q, tl.trans(k), input_precision=S.precision)
@@ -217,7 +219,7 @@ def _take(
     KIND: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """k and v point to the columns of their first rows."""
+    """Add some keys' weighted values to `mixed`. k and v point to their first rows' columns."""
     at = keys[:, None] * S.row
     if KIND == "ragged":
         real = (keys < S.positions)[:, None]

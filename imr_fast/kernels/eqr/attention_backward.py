@@ -108,7 +108,7 @@ def _query_gradients(
     S: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    """Also leaves each query's <out, grad> in `overlaps`, for the keys' gradients."""
+    """Compute q's gradient, and leave each query's <out, grad> in `overlaps` for the keys'."""
     example, index, queries = place(S, T)
     base = example * S.example + index * S.head
     narrow = example * (S.positions * S.out) + index * S.size

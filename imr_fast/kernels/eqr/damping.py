@@ -49,7 +49,7 @@ def finish_update(
     epilogue: tl.tuple,
     S: tl.constexpr,
 ) -> None:
-    """From a tile of B's output: the new h in place, its sum, and the next update's input in x."""
+    """Turn a tile of the layers' output into the new h, its sum, and the next input in x."""
     at, mask = locate(rows, count, first_column + tl.arange(0, out.shape[1]), S)
     share = tl.cast(epilogue.damping, tl.float32)
     new = (1.0 - share) * tl.load(epilogue.h + at, mask, 0.0).to(tl.float32) + share * out
@@ -143,6 +143,7 @@ def _damp(
     examples: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    """Store the damped update, or without h the noise alone."""
     rows = numbered(tl.program_id(0), DAMP_ROWS)
     count = counted(examples, S)
     share = tl.cast(damping, tl.float32)

@@ -123,7 +123,7 @@ def _norm(tile: tl.tensor, eps: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _rotated(tile: tl.tensor, rotation: tl.tensor, rows: tl.tensor, Q: tl.constexpr) -> tl.tensor:
-    """The tile holds whole heads, which share one load of the angles."""
+    """Apply RoPE to a tile of whole heads, which share one load of the angles."""
     PAIRS: tl.constexpr = Q.size // 2
     positions = (rows % Q.positions).to(tl.int32)
     angles = rotation + positions[:, None, None] * PAIRS + tl.arange(0, PAIRS)[None, None, :]
@@ -145,6 +145,7 @@ def _project(
     S: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
+    """Compute q, k and v from this program's rows of x."""
     rows = numbered(tl.program_id(0), T.lines)
     count = counted(examples, S)
     at, mask = locate(rows, count, tl.arange(0, S.padded), S)

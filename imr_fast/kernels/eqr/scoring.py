@@ -67,7 +67,7 @@ def _judge(
     WRONG: tl.constexpr,
     CHANGED: tl.constexpr,
 ) -> tl.tensor:
-    """One readout. Returns its flags."""
+    """Score one readout's logits, and return its flags."""
     classes = tl.arange(0, logits.shape[1])[None, :]
     logits = tl.where(known, logits, float("-inf"))
     top = tl.max(logits, 1)

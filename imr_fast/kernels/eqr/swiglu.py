@@ -64,7 +64,7 @@ def pack(gate_up: Tensor, down: Tensor, units: int) -> tuple[Tensor, Tensor]:
 
 @triton.jit
 def halves(both: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """(half the gate, up) from a product with packed weights, without leaving the registers."""
+    """Split a product with packed weights into (half the gate, up), within the registers."""
     LINES: tl.constexpr = both.shape[0]
     UNITS: tl.constexpr = both.shape[1] // 2
     half, up = tl.split(tl.permute(tl.reshape(both, (LINES, UNITS // 8, 2, 8)), (0, 1, 3, 2)))
@@ -115,7 +115,7 @@ def _interleaved(
 
 
 def tiled_weights(gate_up: Tensor, down: Tensor, tiles: Tiles) -> tuple[Any, Any]:
-    """Packed weights, as `add_swiglu` takes them."""
+    """Wrap packed weights as `add_swiglu` takes them."""
     return (
         tiled(gate_up, 2 * tiles.units, len(down), tiles),
         tiled(down, len(down), tiles.units, tiles),
@@ -151,7 +151,7 @@ def build_interleaved(
 
 @triton.jit
 def corner(S: tl.constexpr, T: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's first line and first hidden unit. Neighbours share their lines."""
+    """Return this program's first line and first hidden unit. Neighbours share their lines."""
     program = tl.program_id(0)
     across = S.inner // T.units
     return program // across * T.lines, program % across * T.units
@@ -185,7 +185,7 @@ def _gate(
     INNER: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """silu(gate) * up; or given `grad`, the gradients of gate and up."""
+    """Store silu(gate) * up; or given `grad`, the gradients of gate and up."""
     unit = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     at = unit // INNER * INNER + unit
     mask = unit < count.to(tl.int64) * INNER
@@ -210,12 +210,12 @@ def launch_gate(out: Tensor, gate_up: Tensor, grad: Tensor | None) -> Tensor:
 
 
 def aligned(tiles: Tiles, width: int) -> Tiles:
-    """The tensor memory accelerator needs rows of whole 16 bytes."""
+    """Turn the tensor memory accelerator off, unless rows are multiples of 16 bytes."""
     return tiles._replace(tma=0) if width % 8 else tiles
 
 
 def bind_gate_up(tiles: Tiles, x: Tensor, gate_up: Tensor, hidden: Tensor) -> Callable[[], None]:
-    """hidden = silu(x gate) * (x up), from packed weights. `hidden` is padded to whole tiles."""
+    """Build hidden = silu(x gate) * (x up) from packed weights. `hidden` holds whole tiles."""
     tiles = aligned(tiles, x.shape[2])
     sizes = lines_of(x, padded=x.shape[2], inner=hidden.shape[1], approximate=True)
     programs = len(hidden) // tiles.lines * (sizes.inner // tiles.units)
@@ -313,7 +313,7 @@ def _narrow_swiglu(
     S: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    """A whole line fits one tile, so the inner activation never leaves the chip."""
+    """Run the sub-layer on lines that fit one tile, so the hidden values never leave the chip."""
     lines = numbered(tl.program_id(0), T.lines)
     count = counted(examples, S)
     columns = tl.arange(0, S.padded)
@@ -344,7 +344,7 @@ def _gate_up(
     S: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    """hidden = silu(x gate) * (x up). Neighbouring programs share their lines of x."""
+    """Store hidden = silu(x gate) * (x up). Neighbouring programs share their lines of x."""
     program = tl.program_id(0)
     across = S.inner // T.columns
     lines = numbered(program // across, T.lines)
@@ -375,7 +375,7 @@ def _project_norm(
     S: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    """A line that is wider than a tile is stored unnormalised, and finished from the cache."""
+    """Store norm(x + hidden down). A line wider than a tile is normalised from the cache."""
     lines = numbered(tl.program_id(0), T.lines)
     count = counted(examples, S)
     squares = tl.zeros((T.lines,), tl.float32)

@@ -62,7 +62,7 @@ def _reference(
 def _through_gate(
     both: tl.tensor, grad_hidden: tl.tensor, DTYPE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """(the hidden values, the gradient of `both`)."""
+    """Return the hidden values, and the gradient of `both`."""
     LINES: tl.constexpr = both.shape[0]
     GROUPS: tl.constexpr = both.shape[1] // 16
     half, up = halves(both)
@@ -78,7 +78,7 @@ def _through_gate(
 
 @triton.jit
 def _through_norm(norm: tl.tuple, lines: tl.tensor, count: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """The gradient of the norm's input. `norm` is its output, factors and output's gradient."""
+    """Return the gradient of the norm's input. `norm` is (output, factors, output's gradient)."""
     at, mask = locate(lines, count, tl.arange(0, S.padded), S)
     out = tl.load(norm[0] + at, mask, 0.0).to(tl.float32)
     scale = tl.load(norm[1] + lines, lines < count, 0.0)[:, None]
@@ -102,7 +102,7 @@ def _narrow_backward(
     S: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    """The input's gradient, and the four matrices whose products are the weights' gradients."""
+    """Store the input's gradient, and the four factors of the weights' gradients."""
     lines = numbered(tl.program_id(0), T.lines)
     count = counted(examples, S)
     at, mask = locate(lines, count, tl.arange(0, S.padded), S)
@@ -322,6 +322,7 @@ def _add_norm(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Store norm(x + y); or given `grad`, the gradient of x + y."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, COLUMNS)
     at = rows[:, None] * STRIDE + columns[None, :]
