@@ -5,8 +5,10 @@ import sys
 import pytest
 import torch
 
+from imr_fast.core.noise import Noise
 from imr_fast.errors import BackendError
 from imr_fast.kernels import FallbackWarning, native, registry
+from imr_fast.kernels.eqr.loops import ReferenceLoop
 from imr_fast.kernels.registry import KernelPlan
 from tests.helpers import batch_for, error, lively_dt, python, small_eqr
 from tests.kernels.catalogue import OPERATIONS
@@ -75,6 +77,18 @@ def test_the_cpu_path_needs_no_triton():
         print("imr_fast.kernels.triton_utils" in sys.modules)
     """
     assert python("-c", script).strip() == "False"
+
+
+@pytest.mark.parametrize("mixing", ["mixer", "attention"])
+def test_the_kernels_reference_is_the_models_own_update(mixing):
+    model = small_eqr(mixing, layers=2)
+    with torch.no_grad():
+        dynamics = model.bind(batch_for(model), Noise(0.25, seeds=torch.arange(3)), "reference")
+        start = dynamics.start(None)
+        loops = dynamics.loop(start), ReferenceLoop(dynamics.network, start)
+        for loop in loops:
+            loop.advance(2)
+    assert torch.equal(loops[0].total, loops[1].total)
 
 
 def test_doctor(command):

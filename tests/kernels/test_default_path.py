@@ -10,8 +10,8 @@ import torch
 import imr_fast
 from imr_fast.kernels import FallbackWarning, autotune, check, dt, eqr, registry, select
 from imr_fast.reports import folder as output
-from imr_fast.tasks.mazes import files as maze_files
-from imr_fast.tasks.mazes import grids as mazes
+from imr_fast.tasks.mazes import io as maze_files
+from imr_fast.tasks.mazes import task as mazes
 from tests.cuda.emulation import Builder, Emulated, stand_in
 from tests.helpers import lively_dt, small_eqr
 from tests.kernels.catalogue import H100

@@ -16,6 +16,8 @@ import imr_fast
 from imr_fast import startup
 from imr_fast.errors import BackendError
 from imr_fast.kernels import FallbackWarning, autotune, check, dt, registry, select
+from imr_fast.tasks.mazes import io as maze_io
+from imr_fast.tasks.mazes.task import lattice_maze
 from tests.helpers import batch_for, lively_dt, small_eqr
 from tests.kernels import planted
 from tests.kernels.catalogue import H100
@@ -35,6 +37,10 @@ def card(monkeypatch):
         monkeypatch.setitem(registry.TYPICAL_ROWS, size, rows)
 
 
+class Interrupted(BaseException):
+    pass
+
+
 class Children:
     """Stands in for child processes, one at a time. They all meet `trouble`, if there is any."""
 
@@ -46,6 +52,8 @@ class Children:
         if "child_main" not in str(command):
             return REAL_RUN(command, input=input, cwd=cwd, timeout=timeout, **options)
         self.started += 1
+        if self.trouble == "interrupted":
+            raise Interrupted
         if self.trouble == "slow":
             raise subprocess.TimeoutExpired(command, timeout)
         if self.trouble == "killed":
@@ -373,6 +381,30 @@ def test_a_small_job_takes_stored_verdicts_or_plain_pytorch(chosen, monkeypatch,
         assert chosen() == "Right" and children.started == 1 and clock.timings == 1
         assert chosen(gradient=True) == "reference" and children.started == 1
         assert chosen(backend="native", gradient=True) == "Right"
+
+
+@pytest.mark.parametrize("model", ["sudoku-small", "dt-maze-small"])
+def test_solving_one_puzzle_starts_no_child(command, children, judged, model):
+    puzzle = "53..7....6..195....98....6.8...6...34..8.3..17...2...6.6....28....419..5....8..79"
+    if model == "dt-maze-small":
+        puzzle = "maze.txt"
+        Path(puzzle).write_text(maze_io.to_text(lattice_maze(9, True, "0")))
+    command("solve", model, puzzle, "--device", "cpu", "--precision", "float32")
+    assert not children.started and not judged
+
+
+def test_a_thousand_mazes_to_depth_5000_are_worth_the_check(monkeypatch, children):
+    plant(monkeypatch, Right)
+    children.trouble = "interrupted"  # or the evaluation would go on for hours
+    with pytest.raises(Interrupted):
+        imr_fast.run_evaluation("dt-maze-small", "ood-mazes:9", depth=5_000, limit=1_000)
+    assert children.started
+
+
+def test_one_call_of_a_model_starts_at_once(monkeypatch, children):
+    plant(monkeypatch, Right)
+    model = lively_dt(4)
+    assert model(batch_for(model), depth=3).backend == "reference" and not children.started
 
 
 def test_many_small_jobs_add_up(monkeypatch):

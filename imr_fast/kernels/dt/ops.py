@@ -191,7 +191,6 @@ def build(
     plan: KernelPlan, weights: Sequence[Tensor], x: Tensor, noise: Noise
 ) -> tuple[Kernels, Kernels]:
     """Return a plan's kernels for the loop, and those for single steps."""
-    plan = KernelPlan.parse(str(plan))  # TEMPORARY
     looping = plan.choice(DT_LOOP)
     stepping = looping if plan.entry(DT_STEP.name) is None else plan.choice(DT_STEP)
     kernels = stepping.build(weights, x, noise)

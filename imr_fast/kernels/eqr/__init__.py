@@ -14,7 +14,6 @@ from imr_fast.kernels.eqr.loops import (
     scoring_operations,
 )
 from imr_fast.kernels.eqr.ops import LayerWeights, Network, Pair, ScoringSizes, Sizes
-from imr_fast.kernels.eqr.reference import build  # noqa: F401  # TEMPORARY
 
 __all__ = [
     "FusedSteps",

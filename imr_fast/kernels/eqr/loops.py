@@ -87,7 +87,6 @@ def fused_steps(plan: KernelPlan, network: Network) -> FusedSteps | None:
 
 def loop(plan: KernelPlan, network: Network, state: Pair) -> Loop:
     """Start the steps without gradient from a copy of `state`."""
-    plan = KernelPlan.parse(str(plan))  # TEMPORARY
     network = dataclasses.replace(network, injected=network.injected.detach().contiguous())
     if torch.compiler.is_compiling():
         return _OpaqueLoop(plan, network, state)
@@ -331,7 +330,6 @@ class FusedLoop(ScoringLoop):
     """The Triton loop. It packs weights and allocates once; after that a step only launches."""
 
     def __init__(self, plan: KernelPlan, network: Network, state: Pair) -> None:
-        plan = KernelPlan.parse(str(plan))  # TEMPORARY
         super().__init__(network, state)
         high, low = self.state
         # Each update leaves the next one's input in the workspace.
