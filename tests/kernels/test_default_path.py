@@ -9,7 +9,7 @@ import torch
 
 import imr_fast
 from imr_fast.kernels import FallbackWarning, autotune, check, dt, eqr, registry, select
-from imr_fast.reports import folder as output
+from imr_fast.reports import plots
 from imr_fast.tasks.mazes import io as maze_files
 from imr_fast.tasks.mazes import task as mazes
 from tests.cuda.emulation import Builder, Emulated, stand_in
@@ -27,7 +27,7 @@ def ran(monkeypatch, interpreter, tmp_path):
     stand_in(monkeypatch, Emulated(Builder(tmp_path)))
     monkeypatch.setattr(registry, "gpu_of", lambda _: H100)
     monkeypatch.setattr(select, "obstacle", lambda *_: None)
-    monkeypatch.setattr(output, "accuracy_plots", lambda _: {})
+    monkeypatch.setattr(plots, "accuracy_plots", lambda _: {})
     # Other tests judge the variants. Here all are right and equally fast.
     for name in ("check_here", "check_in_child"):
         monkeypatch.setattr(check, name, lambda *_: check.CheckResult(0.0))

@@ -393,11 +393,12 @@ def test_solving_one_puzzle_starts_no_child(command, children, judged, model):
     assert not children.started and not judged
 
 
-def test_a_thousand_mazes_to_depth_5000_are_worth_the_check(monkeypatch, children):
+def test_a_thousand_mazes_to_depth_5000_are_worth_the_check(monkeypatch, children, command):
     plant(monkeypatch, Right)
     children.trouble = "interrupted"  # or the evaluation would go on for hours
     with pytest.raises(Interrupted):
-        imr_fast.run_evaluation("dt-maze-small", "ood-mazes:9", depth=5_000, limit=1_000)
+        data = "--data", "ood-mazes:9", "--limit", 1_000
+        command("evaluate", "dt-maze-small", *data, "--depth", 5_000, "--device", "cpu")
     assert children.started
 
 
