@@ -3,6 +3,22 @@
 import time
 
 import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+
+def _time_by_name(work, activity, device_type):
+    """Profile `work`. Return [name, calls, milliseconds] for each kernel, the longest first."""
+    with profile(activities=[activity]) as profiler:
+        work()
+    totals = {}
+    # The raw events, since key_averages takes minutes for a deep rollout's.
+    for event in profiler.profiler.kineto_results.events():
+        if event.device_type() == device_type:
+            entry = totals.setdefault(event.name(), [event.name()[:100], 0, 0.0])
+            entry[1] += 1
+            entry[2] += event.duration_ns() / 1e6
+    return sorted(totals.values(), key=lambda entry: -entry[2])
 
 
 class Gpu:
@@ -27,6 +43,9 @@ class Gpu:
         torch.cuda.reset_peak_memory_stats()
         work()
         return torch.cuda.max_memory_allocated()
+
+    def time_by_kernel(self, work):
+        return _time_by_name(work, ProfilerActivity.CUDA, DeviceType.CUDA)
 
     def capture(self, work):
         """A function that replays `work` as a CUDA graph."""
@@ -54,6 +73,9 @@ class DryRun:
     def peak_bytes(self, work):
         work()
         return 0
+
+    def time_by_kernel(self, work):
+        return _time_by_name(work, ProfilerActivity.CPU, DeviceType.CPU)
 
     def capture(self, work):
         return work

@@ -4,6 +4,8 @@ python -m benchmarks.gpu [CASE ...]
 """
 
 import argparse
+import gc
+import os
 import statistics
 import sys
 import traceback
@@ -14,6 +16,21 @@ import torch
 from benchmarks import rows
 from benchmarks.devices import DryRun, Gpu
 from benchmarks.gpu_jobs import CASES
+from benchmarks.processes import READY
+from imr_fast.kernels import autotune
+
+CLEARLY_SLOWER = 1.5  # than the fastest baseline: one that is, in its first round, gets no more
+KERNELS_KEPT = 20
+
+
+def prepare(name, device):
+    """Compile the case and check its kernels. Return each such path's first time in milliseconds.
+
+    Other processes share the machine meanwhile, so the timings of the check are thrown away.
+    """
+    case = CASES[name](device=device)
+    compiled = {path: work for path, work in case.plain.items() if path == "compiled"}
+    return {path: device.milliseconds(work) for path, work in (case.ours | compiled).items()}
 
 
 def warm_up(case, device):
@@ -28,7 +45,7 @@ def warm_up(case, device):
         figures[name] = facts
         try:
             facts["cold_ms"] = device.milliseconds(first_call)
-            if not graph:
+            if not facts["plain"]:
                 facts["peak_gb"] = device.peak_bytes(work) / 1e9
         except RuntimeError as error:  # out of memory, a failed capture, a missing backend
             traceback.print_exc()
@@ -51,13 +68,22 @@ def race(case, device, rounds):
     """Each path's figures. Ours get their ratio to the fastest plain path's median."""
     paths, figures = warm_up(case, device)
     # The first round refills the allocator's cache, which each capture empties.
-    _, *turns = [
-        {name: device.milliseconds(work) for name, work in paths.items()} for _ in range(1 + rounds)
-    ]
-    for name in paths:
-        times = [turn[name] for turn in turns]
-        figures[name] |= {"ms": statistics.median(times), "spread_ms": [min(times), max(times)]}
+    for work in paths.values():
+        device.milliseconds(work)
+    times = {name: [device.milliseconds(work)] for name, work in paths.items()}
     rivals = [name for name in paths if figures[name]["plain"]]
+    fastest = min((times[name][0] for name in rivals), default=0)
+    beaten = [name for name in rivals if times[name][0] > CLEARLY_SLOWER * fastest]
+    for _ in range(rounds - 1):
+        for name, work in paths.items():
+            if name not in beaten:
+                times[name].append(device.milliseconds(work))
+    for name, taken in times.items():
+        figures[name] |= {
+            "ms": statistics.median(taken),
+            "spread_ms": [min(taken), max(taken)],
+            "rounds": len(taken),
+        }
     failed = [name for name in figures if figures[name]["plain"] and name not in paths]
     for name in case.ours.keys() & paths.keys() if rivals else ():
         best = min(rivals, key=lambda rival: figures[rival]["ms"])
@@ -94,20 +120,43 @@ def line(path, row):
     return text
 
 
-def run_case(name, device, rounds, file):
-    """Whether every path ran."""
+def wait_for_turn(name, device, cores):
+    """Prepare the case on these cores, and wait until standard input ends. Return cold times."""
+    every_core = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    cold = prepare(name, device)
+    os.sched_setaffinity(0, every_core)
+    gc.collect()
+    torch.cuda.empty_cache()
+    print(READY, flush=True)
+    sys.stdin.read()
+    return cold
+
+
+def run_case(name, device, rounds, file, cores=None):
+    """Time a case, and add its rows to `file`. Return whether every path ran.
+
+    With `cores`, it is first compiled on those, beside other cases.
+    """
     torch.manual_seed(0)
     torch.compiler.reset()
+    cold = wait_for_turn(name, device, cores) if cores else {}
+    autotune.forget_timings()
     case = CASES[name](device=device)
-    # Past its limit torch.compile would run eagerly, and so slow a baseline.
-    with torch._dynamo.config.patch(recompile_limit=64):
-        figures = race(case, device, rounds)
+    figures = race(case, device, rounds)
     shared = {"precision": str(case.dtype).removeprefix("torch."), "updates": case.updates}
     print(f"{name}: {case.updates} updates in {shared['precision']}")
     for path, row in figures.items():
+        if path in cold:
+            row["cold_ms"] = cold[path]
         print(line(path, row), flush=True)
         if file:
-            rows.append(file, name, path, **shared, rounds=rounds, **row)
+            rows.append(file, name, path, **shared, **row)
+    # Last, since the profiler slows all later launches, and some machines forbid it.
+    if file and "ms" in figures["auto"]:
+        kernels = device.time_by_kernel(case.ours["auto"])
+        total = sum(milliseconds for *_, milliseconds in kernels)
+        rows.append(file, name, "auto", kernels=kernels[:KERNELS_KEPT], kernels_ms=total)
     return not any("error" in row for row in figures.values())
 
 
@@ -117,6 +166,7 @@ def main(words=None):
     parser.add_argument("--results", type=Path, help="add a row for each path to this file")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dry-run", action="store_true", help="tiny sizes on the CPU")
+    parser.add_argument("--prepare-on", type=int, nargs="+", help=argparse.SUPPRESS)  # gpu_check's
     arguments = parser.parse_args(words)
     if unknown := [name for name in arguments.cases if name not in CASES]:
         parser.error(f"no case {unknown[0]!r}; there are {', '.join(CASES)}")
@@ -128,9 +178,13 @@ def main(words=None):
         # For our paths too: cuDNN keeps its first plan for a shape, whoever asked for it.
         torch.backends.cudnn.benchmark = True
     device = DryRun if arguments.dry_run else Gpu
-    with torch.compiler.set_stance("force_eager" if arguments.dry_run else "default"):
+    with (
+        torch.compiler.set_stance("force_eager" if arguments.dry_run else "default"),
+        torch._dynamo.config.patch(recompile_limit=64),  # past it, a baseline would run eagerly
+        autotune.always(),
+    ):
         whole = [
-            run_case(name, device(), arguments.rounds, arguments.results)
+            run_case(name, device(), arguments.rounds, arguments.results, arguments.prepare_on)
             for name in arguments.cases or CASES
         ]
     return int(not all(whole))

@@ -75,6 +75,17 @@ def micro_batches(batch, bytes_each, memory):
     return pieces
 
 
+def bytes_to_compile(name, memory):
+    """Estimate how much of a card's `memory` the case takes while it compiles, beside others."""
+    task, _, kind = name.partition("-")
+    if kind == "training-768":
+        pieces = micro_batches(768, TRAINING_BYTES[task], memory)
+        return 768 / pieces * TRAINING_BYTES[task] + 3e9
+    if name == "dt-eval-99":
+        return 12e9
+    return 5e9 if name.endswith("768") or name == "job-sudoku" else 2e9
+
+
 def eqr_training(task, target, device):
     model, x, state = _eqr(device, task, 768)
     depth, grad_steps = (2, 1) if device.name == "cpu" else (36, 4)
@@ -132,7 +143,7 @@ def dt_training(device):
     return Case(model.dtype, depth, {b: partial(ours, b) for b in ("native", "auto")}, plain)
 
 
-# Each takes the device. Training comes last, as it takes longest to compile.
+# Each takes the device.
 CASES = {
     "maze-eval-768": partial(eqr_evaluation, "maze", 768, depth=8, target=3.0),
     "sudoku-eval-768": partial(eqr_evaluation, "sudoku", 768, depth=8, target=2.2),

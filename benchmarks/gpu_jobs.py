@@ -93,7 +93,9 @@ def module(device):
     batch, depth = (1, 2) if device.name == "cpu" else (32, 500)
     layer = nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True).to(device.name)
     head, x = nn.Linear(128, 10).to(device.name), torch.randn(batch, 16, 128, device=device.name)
-    ours = imr_fast.ImR(lambda s, x: layer(s + x), head, start=torch.zeros_like, grad_steps=None)
+    ours = imr_fast.ImR(
+        lambda s, x: layer(s + x), head, start=torch.zeros_like, grad_steps=None, cuda_graph=True
+    )
 
     @torch.no_grad()
     def plain():
@@ -116,4 +118,9 @@ JOBS = {
     "job-dt-small": partial(evaluation, "dt-maze-small", "ood-mazes:19", 100, 5000),
     "job-dt-update": dt_update,
 }
-CASES = gpu_cases.CASES | JOBS
+# The most telling come first, for a run that is cut short.
+FIRST = (
+    *("sudoku-eval-768", "maze-eval-768", "dt-eval-99", "job-sudoku", "job-quickstart"),
+    *("sudoku-training-768", "job-dt-small", "job-dt-update"),
+)
+CASES = dict.fromkeys(FIRST) | gpu_cases.CASES | JOBS

@@ -57,9 +57,17 @@ def append(file, case, path, **figures):
     row |= {"card": card(), "versions": _versions(), "commit": commit, "dirty": dirty}
     row["time"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     file.parent.mkdir(parents=True, exist_ok=True)
-    with file.open("a") as lines:
-        lines.write(json.dumps(row) + "\n")
+    with file.open("ab", buffering=0) as lines:  # one write, since processes share the file
+        lines.write(json.dumps(row).encode() + b"\n")
+
+
+def of_this_commit(file):
+    """Return the file's rows that this card gave at this commit."""
+    commit = revision()[0]
+    return [row for row in read(file) if row["commit"] == commit and row["card"] == card()]
 
 
 def read(file):
-    return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+    """Return the file's rows, but for a last one that another process is still writing."""
+    lines = file.read_text().split("\n")[:-1] if file.exists() else []
+    return [json.loads(line) for line in lines]
