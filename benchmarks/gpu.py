@@ -5,6 +5,7 @@ python -m benchmarks.gpu [CASE ...]
 
 import argparse
 import gc
+import math
 import os
 import statistics
 import sys
@@ -17,6 +18,7 @@ from benchmarks import rows
 from benchmarks.devices import DryRun, Gpu
 from benchmarks.gpu_jobs import CASES
 from benchmarks.processes import READY
+from imr_fast import startup
 from imr_fast.kernels import autotune
 
 CLEARLY_SLOWER = 1.5  # than the fastest baseline: one that is, in its first round, gets no more
@@ -181,7 +183,7 @@ def main(words=None):
     with (
         torch.compiler.set_stance("force_eager" if arguments.dry_run else "default"),
         torch._dynamo.config.patch(recompile_limit=64),  # past it, a baseline would run eagerly
-        autotune.always(),
+        startup.job(examples=math.inf, depth=1),
     ):
         whole = [
             run_case(name, device(), arguments.rounds, arguments.results, arguments.prepare_on)

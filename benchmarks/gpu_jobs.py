@@ -60,10 +60,10 @@ def quickstart_update(device):
 
 
 def _model(name, device):
-    dry, is_dt = device.name == "cpu", name.startswith("dt")
+    dry = device.name == "cpu"
     paper = partial(imr_fast.EqR, width=16, layers=1) if dry else imr_fast.EqR
     model = paper() if name == "paper" else imr_fast.load(name)
-    dtype = dtype_on(device, torch.float16 if is_dt else torch.bfloat16)
+    dtype = dtype_on(device, torch.float16)  # as the commands' default
     return model.compute_in(dtype).to(device.name).eval()
 
 

@@ -12,9 +12,8 @@ from torch.utils._pytree import tree_leaves
 import imr_fast
 from benchmarks.plain import PlainEqR
 from imr_fast.core.noise import Noise
-from imr_fast.kernels import backends, cards
-from imr_fast.kernels.triton import launch
-from imr_fast.kernels.workspace import Ending
+from imr_fast.kernels import registry, select, triton_utils
+from imr_fast.kernels.eqr.ops import Epilogue
 
 BATCH = 768
 counted = []
@@ -26,7 +25,7 @@ def count(arguments):
 
 
 def used(argument):
-    if isinstance(argument, Ending):
+    if isinstance(argument, Epilogue):
         switched = (argument.injected, argument.injects), (argument.total, argument.sums)
         return [argument.h, argument.other, *(tensor for tensor, on in switched if on)]
     return argument if torch.is_tensor(argument) else getattr(argument, "base", argument)
@@ -69,9 +68,12 @@ def report(task, cells):
 
 
 if __name__ == "__main__":
-    launch.start = lambda kernel, programs, arguments, constants: count([*map(used, arguments)])
-    cards.card_of, backends.obstacle = lambda _: cards.Card("H100", 90), lambda *_: None
-    backends._checked = lambda entries, *_, **__: {c.operation.name: v[0] for c, v in entries}
+    triton_utils.start = lambda kernel, programs, arguments, constants: count(
+        [*map(used, arguments)]
+    )
+    registry.gpu_of = lambda _: registry.Gpu("H100", 90)
+    select.obstacle = lambda *_: None
+    select._checked = lambda entries, *_, **__: {c.operation.name: v[0] for c, v in entries}
     torch.is_autocast_enabled = lambda _: False  # it does not know the meta device
     # Shapes alone are wanted. A GPU runs these two as one kernel each, so they count as one.
     torch.nn.functional.rms_norm = lambda h, *_, **__: h.clone()

@@ -1,7 +1,7 @@
 """Invariant-measure reasoners: looped models that predict from the mean over their trajectory."""
 
-from imr_fast.checkpoints.loading import load
-from imr_fast.checkpoints.own import save
+from imr_fast.checkpoints.format import save
+from imr_fast.checkpoints.load import load
 from imr_fast.core.model import Dynamics, ModelInfo, Reasoner
 from imr_fast.core.task import Task
 from imr_fast.engine.lyapunov import lyapunov
