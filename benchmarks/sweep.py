@@ -88,12 +88,12 @@ class Search:
         autotune.mark_as_run([(case, self.best)])
 
 
-def searches(device, wanted=(), gpu=None):
+def searches(device, wanted=(), gpu=None, models=MODELS):
     """Each operation's first variant comes before any second one."""
     found = {}
     gpu = gpu or registry.gpu_of(device)
     for size in SIZES:
-        for family, numbers in MODELS:
+        for family, numbers in models:
             kind = select.FAMILIES[family]
             sizes = kind.sizes(*numbers)
             looping = kind.operations(sizes, gradient=False)
@@ -126,7 +126,9 @@ def main():
     arguments = parser.parse_args()
     if arguments.dry_run:
         os.environ["TRITON_INTERPRET"] = "1"
-        for search in searches(torch.device("cpu"), arguments.wanted, registry.Gpu("H100", 90)):
+        in_triton = [model for model in MODELS if model[0] != "dt"]  # DT's kernels ask the card
+        gpu = registry.Gpu("H100", 90)
+        for search in searches(torch.device("cpu"), arguments.wanted, gpu, in_triton):
             print(f"{search.case.operation.name}, {search.case.size}: from {search.best}")
         return
     if not torch.cuda.is_available():
