@@ -180,7 +180,9 @@ def read_tokens(document: Document, request: Request) -> DataSet:
 def _write_set(part: Part, folder: Path, name: str) -> int:
     """Write one set's arrays, and return the number of its puzzles."""
     for kind, rows in (("inputs", part.inputs), ("labels", cast(Rows, part.labels))):
-        is_small = all(0 <= chunk.min() <= chunk.max() < 256 for _, chunk in chunks(rows))
+        is_small = rows[:1].dtype == np.uint8 or all(
+            0 <= chunk.min() <= chunk.max() < 256 for _, chunk in chunks(rows)
+        )
         write_array(folder / f"{name}__{kind}.npy", rows, np.uint8 if is_small else np.int64)
     identifiers = np.zeros(len(part))
     starts = np.arange(len(part))
