@@ -122,6 +122,8 @@ def from_inputs(inputs: Any) -> Part:
     if not isinstance(first, list):
         first = next(iter(named_leaves(_example(first, "the inputs")).values()), None)
     count = len(first) if isinstance(first, list) or np.ndim(first) else 0
+    if not count:
+        raise InputError("the inputs hold no examples")
     return from_arrays(inputs, unlabelled(count))
 
 

@@ -12,7 +12,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -204,12 +204,12 @@ class _Columns:
         fields = line.replace('"', "").split(self.delimiter)
         if len(fields) != self.count or "#" in line or line.startswith("//"):
             return None
-        puzzle = fields[self.puzzle]
+        puzzle = fields[self.puzzle].strip()
         if len(puzzle) != self.cells or not _CELLS.fullmatch(puzzle):
             return None
         if self.answer is None:
             return Entry(where, puzzle) if len(line) < 2 * self.cells else None
-        answer = fields[self.answer]
+        answer = fields[self.answer].strip()
         return Entry(where, puzzle, answer) if len(answer) == self.cells else None
 
 
@@ -445,11 +445,27 @@ def is_sound_puzzle(text: str) -> bool:
 
 
 def from_records(document: Document) -> Iterator[Entry]:
-    for where, value in document.records():
-        entries = list(_entries_in(value, where))
+    """Yield the puzzles of each record. Millions may have them in the same two fields."""
+    names: list[str] = []  # of the puzzle and the answer in the record before
+    for where, record in document.records():
+        texts = [record.get(name) for name in names] if isinstance(record, dict) else []
+        if texts and all(isinstance(text, str) and _is_grid(text) for text in texts):
+            yield Entry(where, *cast(Any, texts))
+            continue
+        entries = list(_entries_in(record, where))
         if not entries:
             raise InputError(f"{where}: holds no Sudoku puzzle")
         yield from entries
+        names = _fields_of(entries[0], record) if len(entries) == 1 else []
+
+
+def _fields_of(entry: Entry, record: Any) -> list[str]:
+    """Return the two fields of a record that are just this puzzle and its answer, or else none."""
+    fields = record.items() if isinstance(record, dict) else ()
+    names = {value: name for name, value in fields if isinstance(value, str)}
+    if entry.puzzle in names and entry.answer in names:
+        return [names[entry.puzzle], names[entry.answer]]
+    return []
 
 
 _GAME = re.compile(r"<!--.*?-->|<game\b([^>]*)>", re.DOTALL)
