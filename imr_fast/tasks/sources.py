@@ -191,6 +191,17 @@ def splits_of(source: Source) -> tuple[str, ...]:
     return _splits(Document.open(path)) if path.is_file() or path.is_dir() else ()
 
 
+def has_validation_as_in_release_1(source: Source) -> bool:
+    """Tell whether release 1 found a validation split here. Its runs otherwise held one out."""
+    if as_name(source):
+        return "validation" in splits_of(source)
+    names = ("validation.csv", "validation.npz", "validation/dataset.json")
+    root = place_of(source)
+    return any((root / name).is_file() for name in names) or any(
+        root.glob("maze_data_validation_*")
+    )
+
+
 def files_of(root: Path) -> list[Path]:
     """Return all that reading a file or a folder could open."""
     if not root.is_dir():
