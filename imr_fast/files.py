@@ -42,6 +42,11 @@ def begins_with(path: Path, mark: bytes, within: int = 1024) -> bool:
         return mark in file.read(within)
 
 
+def mentions(path: Path, pattern: bytes) -> bool:
+    """Tell whether a text file matches an ASCII pattern anywhere, be it in UTF-8 or UTF-16."""
+    return path.is_file() and bool(re.search(pattern, path.read_bytes().replace(b"\0", b"")))
+
+
 def refuse_to_replace(paths: Iterable[Path], is_ours: Callable[[Path], bool]) -> None:
     """Raise InputError if any of the paths exists and is somebody else's file."""
     for path in paths:

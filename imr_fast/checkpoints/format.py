@@ -193,7 +193,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         sections.setdefault(section, {})[name] = tensor
     with _trusting_the_header(path):
         header = migrate.upgrade_checkpoint(header)
-        known = dict(header["provenance"], trained_on=sections.pop("trained_on", {}))
+        known = header["provenance"] | {"trained_on": sections.pop("trained_on", {})}
         known["assumptions"] = tuple(known.get("assumptions", ()))
         return Checkpoint(
             kind=str(header["kind"]),

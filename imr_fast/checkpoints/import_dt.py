@@ -11,7 +11,7 @@ import torch
 from imr_fast.checkpoints.weights import ForeignCheckpoint, Tensors, assemble, shape_of
 from imr_fast.core.model import Provenance, set_provenance
 from imr_fast.errors import InputError, check_known, naming
-from imr_fast.files import read_yaml
+from imr_fast.files import mentions, read_yaml
 from imr_fast.models.deep_thinking import DeepThinking, DeepThinkingConfig
 
 PROJECTION = "projection.0.weight"
@@ -76,8 +76,7 @@ def _sizes_shown(tensors: Tensors) -> dict[str, Any]:
 
 def _stated_beside(file: ForeignCheckpoint) -> dict[str, Any]:
     path = file.beside(HYDRA) or file.beside("config.yaml")
-    # Many a folder has a config.yaml of some other program. UTF-16 has a zero after each letter.
-    if path is None or not re.search(rb"(dt|ff)_net_", path.read_bytes().replace(b"\0", b"")):
+    if path is None or not mentions(path, b"(dt|ff)_net_"):  # it may be some other program's
         return {}
     config = read_yaml(path)
     with naming(path):

@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from imr_fast.checkpoints.safe_pickle import sections_in, unwrap
 from imr_fast.checkpoints.weights import ForeignCheckpoint, Tensors, assemble, shape_of
 from imr_fast.core.model import Provenance, set_provenance
 from imr_fast.errors import InputError, check_count, check_known, check_number
-from imr_fast.files import read_yaml
+from imr_fast.files import mentions, read_json, read_yaml
 from imr_fast.models.base import DTYPES
 from imr_fast.models.eqr import HRM, EqR, EqRConfig
 
@@ -72,6 +73,8 @@ _NO_ARITHMETIC = re.compile(
     "short_name|loss|batch_size|forward_dtype|halt_.*|act_.*|disable_act_halt|_.*|N_supervision"
     "|learning_rate.*|lr.*|weight_decay|warmup_steps|use_muon|max_grid_size|pad_value|output_dir"
 )
+# What these mean depends on other settings, so an override of them goes through the arch.
+_DERIVED = ("prefix", "puzzle_emb_len", "puzzle_emb_ndim", "high_layers", "H_layers", "rope_theta")
 _EQR_ONLY = ("lambda_", "noise_scale", "H_init_std", "L_init_std")
 _UNSUPPORTED = {
     "causal": "causal attention",
@@ -86,7 +89,10 @@ _OTHER_NETWORKS = {
     "transformers?_baseline|hrm_act_v2|Model_ACTV2": "the baseline with no inner recurrence",
 }
 # The run's own file comes first. The others are often some other program's.
-SETTINGS_FILES = ("all_config.yaml", "config.yaml", "hparams.yaml", ".hydra/config.yaml")
+SETTINGS_FILES = (
+    *("all_config.yaml", "config.yaml", "config.json"),
+    *("hparams.yaml", ".hydra/config.yaml"),
+)
 
 # nano-trm has the same network under other names.
 _NANO_WEIGHTS = {
@@ -125,7 +131,8 @@ def import_eqr(file: ForeignCheckpoint) -> EqR | None:
         readout="last", task=_trained_task(arch), dtype=_trained_dtype(tensors, arch)
     )
 
-    sizes = _read_sizes(file, tensors, arch, _in_our_names(overrides))
+    given = _in_our_names({key: overrides[key] for key in overrides if key not in _DERIVED})
+    sizes = _read_sizes(file, tensors, arch, given)
     kind = HRM if "high_layers" in sizes else EqR
     model = assemble(lambda: kind(**sizes), tensors, partial(upstream_name, sizes))
     if model.config.rope_2d and arch.get("pos_encodings") != _NANO_ROPE_2D:
@@ -202,7 +209,7 @@ def _read_arch(file: ForeignCheckpoint, tensors: Tensors, given: Arch) -> Arch:
     if arch is None:
         arch = _assumed_arch(file, tensors, given)
     elif "num_layers" in arch and "ffn_expansion" in arch:
-        arch = _from_nano_trm(arch)
+        arch = _from_nano_trm(file, arch)
     arch = {"mlp_t": any(".mlp_t." in key for key in tensors)} | arch | given
     _check_supported(file, arch)
     # HRM's own class has no such settings. The one in EqR's code derives from its TRM.
@@ -220,21 +227,27 @@ def _stated_arch(file: ForeignCheckpoint) -> Arch | None:
         return arch
     for name in SETTINGS_FILES:
         path = file.beside(name)
-        if path and (name == SETTINGS_FILES[0] or b"L_cycles" in path.read_bytes()):
-            return _required_arch(read_yaml(path), str(path))
+        if path and (name == SETTINGS_FILES[0] or holds_arch(path)):
+            read = read_json if path.suffix == ".json" else read_yaml
+            return _required_arch(read(path), str(path))
     return None
+
+
+def holds_arch(path: Path) -> bool:
+    """Tell whether a file holds the settings of one of these models."""
+    return mentions(path, b"L_cycles")
 
 
 def _find_arch(content: Any) -> Arch | None:
     """Return the outermost dictionary that is called "arch", or that gives J."""
     for label, section in sections_in(content):
-        if "L_cycles" in section or (label.rpartition("/")[2] == "arch" and "name" in section):
+        if "L_cycles" in section or label.rpartition("/")[2] == "arch":
             return {str(key): unwrap(value) for key, value in section.items()}
     return None
 
 
 def _required_arch(config: dict[str, Any], where: str) -> Arch:
-    arch = config["arch"] if isinstance(config.get("arch"), dict) else _find_arch(config)
+    arch = _find_arch(config)
     if arch is None:
         raise InputError(f"{where} has no 'arch' section, which gives the head count and J")
     return arch
@@ -265,9 +278,11 @@ def _assumed_arch(file: ForeignCheckpoint, tensors: Tensors, given: Arch) -> Arc
     return usual | {"L_layers": _count_layers(tensors, "L")}
 
 
-def _from_nano_trm(settings: Arch) -> Arch:
+def _from_nano_trm(file: ForeignCheckpoint, settings: Arch) -> Arch:
     arch = {_NANO_SETTINGS.get(key, key): value for key, value in settings.items()}
     arch["name"] = "nano_trm"
+    if "pos_encodings" not in arch and not arch.get("mlp_t"):
+        file.assume("the checkpoint gives no pos_emb_type, so its attention is taken to have RoPE")
     encoding = arch.get("pos_encodings", "1d")
     if encoding not in ("1d", _NANO_ROPE_2D) or not arch.get("rope_theta", True):
         arch["pos_encodings"] = "none"
@@ -377,11 +392,7 @@ def _read_sizes(
     # An override of what the weights show is tried, and so refused unless it agrees.
     if "expansion" in given:
         sizes |= {"channel_inner": None, "position_inner": None}
-    # What these mean depends on other settings, so they have been read from the arch.
-    derived = {"prefix", "prefix_size", "high_layers"}
-    if "rope_theta" in file.overrides:
-        derived.add("rope_base")
-    return sizes | {name: value for name, value in given.items() if name not in derived}
+    return sizes | given
 
 
 def _prefix_sizes(tensors: Tensors, arch: Arch, width: int) -> dict[str, Any]:

@@ -114,12 +114,22 @@ def load(
     if dtype is None and given is None and isinstance(loaded, Model):
         dtype = torch.float32
     if dtype is not None:
-        (loaded.compute_in if info_of(loaded).has_compute_in else loaded.to)(dtype)  # type: ignore[operator]
+        _compute_in(loaded, dtype)
     return (loaded if model is None else model).to(place).eval()
 
 
+def _compute_in(model: Any, dtype: torch.dtype) -> None:
+    if info_of(model).has_compute_in:
+        model.compute_in(dtype)
+    else:
+        model.to(dtype)
+
+
 def _is_language_model(source: Source) -> bool:
-    return str(source).removesuffix(":") not in BUNDLED and is_language_model(source)
+    """A TRM that was published in the Hub's layout has a config.json too."""
+    if str(source).removesuffix(":") in BUNDLED or not is_language_model(source):
+        return False
+    return not import_eqr.holds_arch(path_of(source) / "config.json")
 
 
 def _is_ours(path: Path) -> bool:

@@ -9,7 +9,7 @@ import collections
 import dataclasses
 import re
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,7 +27,7 @@ Tensors = dict[str, Tensor]
 # What the words of a state dict's label say about it.
 _AVERAGED = re.compile(r"\b(ema|shadow|swa|polyak|averaged|(average|avg) (model|state|weights))\b")
 _NOT_AVERAGED = re.compile(r"\b(online|backup|collected|non? ema)\b")  # an EMA's copy of the raw
-_OPTIMIZER = re.compile(r"\b(optim\w*|grads?|exp avg)\b")
+_OPTIMIZER = re.compile(r"\b(optim|optimi[sz]ers?|grads?|exp avg)\b")
 _USUAL_WORDS = {"model", "state", "dict", "net", "network", "module", "inner", "weights", "current"}
 
 
@@ -38,7 +38,10 @@ class StateDict:
     label: str  # where it lies, as in "callbacks/EMACallback/shadow" or "state_dict/ema_model"
     file: TensorFile
     tensors: dict[Any, Tensor]
-    is_averaged: bool
+
+    @property
+    def is_averaged(self) -> bool:
+        return _is_averaged(self.label)
 
 
 class ForeignCheckpoint:
@@ -80,7 +83,7 @@ class ForeignCheckpoint:
                 self._unpaired_ema_files.append(name)
 
     def _open_beside(self, name: str) -> TensorFile:
-        with naming(f"{name} beside it"):
+        with naming(f"{name}, which lies beside it"):
             return TensorFile(self.beside(name) or self._path.with_name(name))
 
     def beside(self, name: str) -> Path | None:
@@ -123,27 +126,39 @@ class ForeignCheckpoint:
 
     def _state_dicts(self, names: Collection[str]) -> tuple[list[StateDict], list[StateDict]]:
         """Return the state dicts that have the model's names, and the averaged ones that do not."""
-        found, others = [], []
+        found = []
+        others = []
+        for file, label, section in self._sections():
+            groups, rest = _split_by_prefix(section, names)
+            for prefix, entries in groups.items():
+                where = f"{label}/{prefix}".strip("/.")
+                found.append(StateDict(where, file, _only_tensors(entries, where)))
+            for key, tensor in rest.items():
+                if not tensor.dim() or not tensor.is_floating_point():
+                    continue  # a counter or a rate
+                if _is_averaged(f"{label}/{key}"):
+                    others.append(StateDict(label if _is_averaged(label) else key, file, rest))
+                    break
+                if groups:
+                    self._leave_out(str(key), groups)
+        return found, others
+
+    def _sections(self) -> Iterator[tuple[TensorFile, str, dict[Any, Any]]]:
+        """Yield each dictionary that may hold weights, with its file and its label."""
         for root, file in self._files.items():
             # Lightning's WeightAveraging puts the average in the model's place.
             is_swapped = isinstance(file.content, dict) and "current_model_state" in file.content
             for label, section in sections_in(file.content, root):
-                if _OPTIMIZER.search(_words(label.removeprefix(root))) and not _is_averaged(label):
-                    continue
-                groups, rest = _split_by_prefix(section, names)
-                for prefix, entries in groups.items():
-                    where = f"{label}/{prefix}".strip("/.")
-                    is_averaged = _is_averaged(where) or (is_swapped and label == "state_dict")
-                    tensors = _only_tensors(entries, where)
-                    found.append(StateDict(where, file, tensors, is_averaged))
-                arrays = [key for key, t in rest.items() if t.dim() and t.is_floating_point()]
-                averaged = [key for key in arrays if _is_averaged(f"{label}/{key}")]
-                if averaged:
-                    where = label if _is_averaged(label) else str(averaged[0])
-                    others.append(StateDict(where, file, rest, is_averaged=True))
-                elif arrays and groups:
-                    self.assume(f"{arrays[0]} is no part of the model, and is left out")
-        return found, others
+                if is_swapped and label == "state_dict":
+                    yield file, "state_dict (averaged)", section
+                elif _is_averaged(label) or not _OPTIMIZER.search(_words(label)):
+                    yield file, label, section
+
+    def _leave_out(self, key: str, prefixes: Collection[str]) -> None:
+        """A loss may have weights beside the model. One within its wrapper is a fork's own."""
+        if any(prefix.split(".")[0] == key.split(".")[0] for prefix in prefixes):
+            raise InputError(f"weight {key} does not belong to this architecture")
+        self.assume(f"{key} lies outside the model's own weights, and is left out")
 
     def _choose_raw(self, found: list[StateDict]) -> StateDict:
         raw = [state for state in found if not state.is_averaged]

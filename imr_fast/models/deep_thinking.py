@@ -85,12 +85,9 @@ class DeepThinking(Model):
         config = DeepThinkingConfig(width, recall, group_norm, dimensions)
         self.config = config
         self.model_info = _describe(config)
-        if dimensions == 1:
-            conv = partial(nn.Conv1d, kernel_size=3, padding=1, bias=False)
-            head_widths = (width, width, width // 2, 2)
-        else:
-            conv = partial(nn.Conv2d, kernel_size=3, padding=1, bias=False)  # type: ignore[arg-type]
-            head_widths = (width, 32, 8, 2)
+        kind = nn.Conv2d if dimensions == 2 else nn.Conv1d
+        conv = partial(kind, kernel_size=3, padding=1, bias=False)
+        head_widths = (width, 32, 8, 2) if dimensions == 2 else (width, width, width // 2, 2)
         self.projection = conv(config.channels, width)  # C_in
         self.recall = conv(width + config.channels, width) if recall else None  # C_rec
         self.residual = nn.ModuleList(conv(width, width) for _ in range(4))  # C_11 to C_22

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import imr_fast
+from imr_fast.core.model import Provenance, set_provenance, untie_head
 from tests import outside
 from tests.helpers import DT32, lively_dt
 
@@ -40,6 +41,16 @@ def test_a_model_that_does_not_fit_stays_as_it_was():
         with pytest.raises(ValueError, match=message):
             imr_fast.load("model", model=module)
         torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_head_that_was_tuned_apart_from_its_embedding_loads_into_a_tied_model():
+    tuned = tied()
+    untie_head(tuned)
+    tuned.head.weight.detach().add_(1)
+    set_provenance(tuned, Provenance(head_tuned=True))
+    imr_fast.save(tuned, "model")
+    found = imr_fast.load("model", model=tied())
+    torch.testing.assert_close(found.state_dict(), tuned.state_dict(), rtol=0, atol=0)
 
 
 def test_a_built_in_model_can_be_filled_too():

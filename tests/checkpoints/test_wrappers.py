@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import json
 import shutil
 import sys
 import warnings
@@ -190,6 +191,22 @@ def test_the_settings_are_found_wherever_a_trainer_keeps_them(settings, monkeypa
     torch.save({"state_dict": RAW} | settings, "m")
     with warnings.catch_warnings(action="error"):
         check("m", logits="raw")
+
+
+def test_a_trm_in_the_hubs_layout_is_no_language_model():
+    safetensors.torch.save_file(RAW, "model.safetensors")
+    Path("config.json").write_text(json.dumps({"model_type": "trm", "arch": ARCH}, indent="\t"))
+    check(".", logits="raw")
+
+
+def test_weights_beside_the_model_are_named_and_those_within_its_wrapper_are_refused():
+    weights, config = under("model.inner.", RAW), {"config": {"arch": ARCH}}
+    torch.save({"state_dict": weights | {"loss.weight": torch.ones(11)}} | config, "m")
+    with pytest.warns(UserWarning, match="loss.weight lies outside"):
+        check("m", logits="raw")
+    torch.save({"state_dict": weights | {"model.gate": torch.ones(11)}} | config, "m")
+    with pytest.raises(InputError, match=r"model\.gate does not belong"):
+        imr_fast.load("m")
 
 
 def nano_trm(weights=dict, **settings):
