@@ -8,6 +8,7 @@ from imr_fast.engine.lyapunov import lyapunov
 from imr_fast.engine.module import ImR
 from imr_fast.engine.rollout import rollout
 from imr_fast.evaluation.run import run_evaluation
+from imr_fast.evaluation.solve import predict
 from imr_fast.models.deep_thinking import DeepThinking
 from imr_fast.models.eqr import EqR
 from imr_fast.models.generation import generate
@@ -32,6 +33,7 @@ __all__ = [
     "load",
     "loop_decoder",
     "lyapunov",
+    "predict",
     "rollout",
     "run_evaluation",
     "run_training",
