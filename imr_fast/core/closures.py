@@ -434,13 +434,13 @@ def caches_of(model: object) -> list[Tensor]:
     owned = owned_by(model)
     if not owned.is_sealed:
         return []
-    registered = _registered(model)
+    kept = {*_registered(model), *map(id, owned.adopted.values())}
     return [
         found.thing
         for found in walk(members_of(model) | {"": type(model)}, skip=[model])
         if isinstance(found.thing, Tensor)
         and not isinstance(found.thing, nn.Parameter)
-        and id(found.thing) not in registered
+        and id(found.thing) not in kept
         and found.name not in owned.unsaveable
     ]
 

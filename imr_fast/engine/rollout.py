@@ -2,7 +2,7 @@
 
 `plain_inner_loop` is the inner loop of the paper's Algorithm 1. `inner_loop` computes the same
 values and gradients with fused kernels and in little memory, and is tested against it. `rollout`
-is the public entry. The outer loop is in training/algorithms.py.
+is the public entry. The outer loop is in training/trainer.py.
 """
 
 import math
