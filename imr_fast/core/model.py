@@ -48,7 +48,6 @@ class Dynamics(abc.ABC):
     draws = False
 
     _plan = ""  # TEMPORARY
-    _reads: Sequence[Tensor] | None = None  # TEMPORARY
 
     @abc.abstractmethod
     def start(self, state: State | None) -> State:
@@ -198,24 +197,6 @@ def info_of(model: object) -> ModelInfo:
     declared = getattr(model, "model_info", None)
     if isinstance(declared, ModelInfo):
         return declared
-    if hasattr(model, "_title"):  # TEMPORARY: until the built-in models declare theirs
-        old: Any = model
-        return ModelInfo(
-            title=old._title,
-            built_in=True,
-            vocab_size=old._input_tokens,
-            input_axes=1 + getattr(old.config, "dimensions", 0),
-            cells=getattr(old.config, "cells", None),
-            puzzle_embeddings=old._puzzles if getattr(old, "prefix", None) is not None else 0,
-            task=old._task,
-            starts_at_random=old._starts_at_random,
-            upstream_depths=old._upstream_depths,
-            finetune_preset=old._finetune_preset,
-            has_compute_in=True,
-            has_confidence=hasattr(old, "confidence"),
-            traceable=getattr(old, "traceable", False),
-            cuda_graph=True,
-        )
 
     def count(name: str) -> int | None:
         value = getattr(model, name, None)
@@ -247,7 +228,7 @@ class Provenance:
         identifiers_sha256: The hash of the puzzle identifiers that its embeddings stand for.
         head_tuned: Whether fine-tuning has given the head its own copy of any tied weights.
         trained_on: Sorted int64 hashes of its training examples, by the kind of hash.
-        assumptions: One sentence for each thing that loading had to guess. They are not stored.
+        assumptions: One sentence for each thing that loading had to guess.
     """
 
     readout: Literal["mean", "last"] | None = None

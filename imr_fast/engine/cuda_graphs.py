@@ -32,9 +32,8 @@ from imr_fast.core.tensors import (
     named_leaves,
     tensors_in,
 )
-from imr_fast.kernels import graphs
-from imr_fast.kernels.backends import FallbackWarning
-from imr_fast.kernels.check import settings
+from imr_fast.kernels import FallbackWarning, graphs
+from imr_fast.kernels.check import torch_settings
 
 WARM_UPS = 2  # eager runs that compile kernels and fill caches, before the one that is compared
 MOST_GRAPHS = 128  # in one cache; further work runs eagerly
@@ -327,7 +326,7 @@ class GraphedLoop(PlainLoop):
             torch.is_inference_mode_enabled(),
             torch.is_autocast_enabled(self._device.type),
             torch.get_autocast_dtype(self._device.type),
-            repr(settings.read()),
+            repr(torch_settings()),
         )
         stages = self._kept.stages
         if key not in stages:

@@ -27,9 +27,8 @@ from imr_fast.engine.cuda_graphs import GraphedLoop, Steps
 from imr_fast.engine.observables import takes_input
 from imr_fast.engine.rollout import Output, check_depths, rollout
 from imr_fast.errors import InputError, check_count
-from imr_fast.kernels import backends, graphs
-from imr_fast.kernels.noise import normal
-from imr_fast.kernels.sums import adder
+from imr_fast.kernels import graphs, select
+from imr_fast.kernels.common import adder, normal
 
 GRAD_STEPS = 4  # the default, which a smaller depth cuts short
 
@@ -287,7 +286,7 @@ class _ImRDynamics(Dynamics):
                 f"it holds {_kinds_in(state)}"
             )
         self._part_count = len(parts)
-        self.backend = backends.choose("module", self.backend, parts[0])
+        self.backend = select.choose("module", self.backend, parts[0]).backend
         if torch.is_grad_enabled():
             self._find_what_is_recomputed()
         return state

@@ -5,6 +5,7 @@ values and gradients with fused kernels and in little memory, and is tested agai
 is the public entry. The outer loop is in training/trainer.py.
 """
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from imr_fast import startup
 from imr_fast.core import torch_compat
 from imr_fast.core.model import Dynamics, Reasoner, info_of
 from imr_fast.core.tensors import (
@@ -170,7 +172,8 @@ def _run(
     start: dict[str, Any],
     options: dict[str, Any],
 ) -> Output:
-    out = inner_loop(Trajectory(model, x, **start), compiler=compiler, **options)
+    with _announced(x, options["depth"]):
+        out = inner_loop(Trajectory(model, x, **start), compiler=compiler, **options)
     if options["grad_steps"] is not None:
         _involve_parameters(model, out)
     if can_read(out.finite) and not out.finite.all():
@@ -181,6 +184,14 @@ def _run(
             stacklevel=3,
         )
     return out
+
+
+def _announced(x: Any, depth: int) -> contextlib.AbstractContextManager[None]:
+    """Tell the kernels the size of the job, so that a small one waits for no check."""
+    if torch.compiler.is_compiling():
+        return contextlib.nullcontext()
+    examples = next((len(part) for part in tensors_in(x) if part.dim()), 1)
+    return startup.job(examples=examples, depth=depth, batch=examples)
 
 
 def check_depths(depth: int, burn_in: int, grad_steps: int | None) -> None:
@@ -279,7 +290,6 @@ def _guard_for(trajectory: Trajectory, start: State, *, recomputes: bool) -> Gua
     dynamics = trajectory.dynamics
     own = [trajectory.model] if isinstance(trajectory.model, nn.Module) else []
     reads = dynamics.reads
-    reads = dynamics._reads if reads is None else reads  # TEMPORARY
     if reads is None:
         weights = [weight for model in own for weight in model.parameters()]
         reads = [*weights, *tensors_in(trajectory.x)]

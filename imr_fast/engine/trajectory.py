@@ -64,13 +64,11 @@ class Trajectory:
         backend: Any = "auto",
         burn_in: int = 0,
         is_seeded: bool = False,
-        readout: Any = None,  # TEMPORARY
     ) -> None:
         self.model = model
         self.noise = noise
         self.backend = backend
         self.burn_in = burn_in
-        self.burn_in = burn_in if readout is None else readout.burn_in  # TEMPORARY
         self._rows = _Rows(x, seeds, state)
         self._fresh = fresh
         self._generator = generator
@@ -133,10 +131,7 @@ class Trajectory:
             depth = 0
             if self.draws and self._first_depths is not None:
                 depth = int(self._first_depths[0])
-            if depth:  # TEMPORARY: the branch
-                self._loop.resume(self._rows.total, self._rows.last, depth)
-            else:
-                self._loop.resume(self._rows.total, self._rows.last)
+            self._loop.resume(self._rows.total, self._rows.last, depth)
             self._rows.state = None  # the loop has its own copy
             self._fresh = None
         return self._loop
@@ -160,13 +155,6 @@ class Trajectory:
         dynamics.start(self.loop.state)
         return dynamics
 
-    @property
-    def since_binding(self) -> int:
-        """The depth by which the next update picks its noise."""
-        if self.draws and self._first_depths is not None:
-            return int(self._first_depths[0]) + self._steps
-        return self._steps
-
     # Taking updates without gradient
 
     def advance(self, steps: int) -> None:
@@ -184,11 +172,6 @@ class Trajectory:
             self._steps += 1
         loop.advance(steps - in_burn_in)
         self._steps += steps - in_burn_in
-
-    def skip(self, steps: int) -> None:
-        """Take updates for their states alone."""
-        self.loop.advance(steps, average=False)
-        self._steps += steps
 
     def score(self, steps: int, target: Tensor, watch: StateDistances | None = None) -> Scores:
         """Advance a loop that has a rule, and return its scores."""
@@ -262,20 +245,6 @@ class Trajectory:
         return other
 
     # TEMPORARY: all below
-
-    @property
-    def readout(self) -> Any:
-        return self
-
-    def read_by(self, model: Reasoner, head: int) -> tuple[Tensor, Tensor]:
-        total, last = self.loop.sums(head)
-        assert total is not None and last is not None
-        dynamics = model.bind(self.x, Noise(0.0), "reference")
-        mean, _ = dynamics.readout(self.average(total))
-        return mean, dynamics.readout(last.to(total.dtype, copy=True))[0]
-
-    def reseed(self, seeds: Tensor) -> "Trajectory":
-        return self
 
     def unroll(self, plan: Any) -> Any:
         import importlib

@@ -13,8 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import imr_fast
 from imr_fast.engine import cuda_graphs
-from imr_fast.engine.cuda_graphs import FallbackWarning
-from imr_fast.kernels import graphs
+from imr_fast.kernels import FallbackWarning, graphs
 from tests import outside, recording
 from tests.helpers import assert_same, gradients
 
