@@ -14,8 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import imr_fast
 from imr_fast import cli, distributed
-from imr_fast.kernels import backends, cards
-from imr_fast.kernels.check import cache
+from imr_fast.kernels import autotune, registry, select
 from imr_fast.training.trainer import Trainer
 from tests.helpers import ROOT, TINY, gloo_threads, python, small_eqr
 
@@ -106,25 +105,25 @@ def test_a_device_without_float64(monkeypatch):
 
 
 def test_an_amd_card(monkeypatch):
-    launch = pytest.importorskip("imr_fast.kernels.triton.launch")
+    launch = pytest.importorskip("imr_fast.kernels.triton_utils")
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "MI250")
     assert launch.precision(torch.bfloat16) == "ieee"
-    assert cards.card_of(torch.device("cuda")).capability != 90
+    assert registry.gpu_of(torch.device("cuda")).capability != 90
 
 
 def test_a_cudnn_that_cannot_tell_its_version(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "version", mock.Mock(side_effect=RuntimeError))
-    assert cache._software.__wrapped__()
+    assert autotune.software_hash.__wrapped__()
 
 
 def test_triton_without_a_c_compiler(monkeypatch):
     runtime = pytest.importorskip("triton.runtime")
     failing = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
     monkeypatch.setattr(runtime, "driver", mock.Mock(active=mock.Mock(get_current_target=failing)))
-    monkeypatch.setattr(backends, "_triton_failure", backends._triton_failure.__wrapped__)
-    assert "C compiler" in backends.obstacle("eqr", "triton", torch.device("cuda"), torch.float16)
+    monkeypatch.setattr(select, "_triton_failure", select._triton_failure.__wrapped__)
+    assert "C compiler" in select.obstacle("eqr", "triton", torch.device("cuda"), torch.float16)
 
 
 @pytest.mark.parametrize(
