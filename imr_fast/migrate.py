@@ -68,6 +68,8 @@ def _provenance_from_1(run: Stored, kind: object) -> Stored:
 def _trained_dtype(run: Stored, kind: object) -> str | None:
     """The precision "auto" was float32 on a CPU, and bfloat16 on a GPU that has it."""
     settings = run["settings"]
+    if settings.get("method") == "finetune":
+        return None  # only the head was trained in that precision
     if settings.get("precision") != "auto":
         return settings.get("precision")
     if kind == "module":

@@ -53,6 +53,7 @@ def test_release_2s_file_of_a_module_that_now_owns_more():
         ("eqr", "triton", {"precision": "float32"}, {"dtype": "float32"}),
         ("dt", "native", {"device": "cuda:1"}, {"dtype": "bfloat16"}),
         ("dt", "reference", {"preset": "dt-finetune"}, {"dtype": None, "burn_in": 0}),
+        ("dt", "cudnn", {"method": "finetune"}, {"dtype": None}),
         ("module", "triton", {}, {"dtype": None}),
     ],
 )
