@@ -17,10 +17,6 @@ class BuiltinTask(Task):
     name: str
     title: str  # in messages
 
-    @property
-    def _name(self) -> str:  # type: ignore[override]  # TEMPORARY
-        return self.name
-
 
 class Classes(BuiltinTask):
     """The task of data that obeys no rules that we know."""

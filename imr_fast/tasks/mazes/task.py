@@ -172,7 +172,6 @@ class Pixels(BuiltinTask):
     name = "pixels"
     title = "images"
     scoring_rule = "pixels"
-    _fused = True  # TEMPORARY
     class_axis = 1
     stability_window = 101
 
