@@ -15,7 +15,7 @@ IN_OUR_RUN = ("best.safetensors", "last.safetensors")
 SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors")
 
 _STEP = re.compile(r"step_(\d+)")
-_USUAL_STEMS = ("model_best", "best", "last")  # by preference
+_USUAL_STEMS = ("model_best", "best", "last", "model", "pytorch_model")  # by preference
 # Words that do not tell one checkpoint of a folder from another.
 _PLAIN_WORDS = {"ema", "model", "step", "checkpoint", "ckpt", "weights", "pytorch"}
 
@@ -47,7 +47,8 @@ def _in_folder(folder: Path) -> Path:
             return folder / name
     files = sorted([*folder.glob("*"), *folder.glob("checkpoints/*")])
     files = [path for path in files if path.is_file() and _may_be_checkpoint(path.name)]
-    files = [path for path in files if not is_ema_file(path.name)] or files
+    names = [path.name for path in files]
+    files = [path for path in files if not is_paired_ema(path.name, names)]
     steps = [path for path in files if _STEP.fullmatch(_stem(path.name))]
     if steps:
         return max(steps, key=lambda path: int(_words(path.name)[-1]))
@@ -57,8 +58,8 @@ def _in_folder(folder: Path) -> Path:
             files = named
             break
     if len(files) > 1:
-        names = ", ".join(path.name for path in files[:5])
-        raise InputError(f"{folder}: holds several checkpoints ({names}); name one")
+        listed = ", ".join(path.name for path in files[:5])
+        raise InputError(f"{folder}: holds several checkpoints ({listed}); name one")
     if not files:
         raise InputError(
             f"{folder}: is a folder with no best.safetensors or last.safetensors, no step_N, "
@@ -94,6 +95,11 @@ def is_ema_of(averaged: str, raw: str) -> bool:
     """Tell whether two names are a pair, as step_10_ema and step_10, or ema.pt and model.pt."""
     first, second = ([w for w in _words(name) if w not in _PLAIN_WORDS] for name in (averaged, raw))
     return first == second and is_ema_file(averaged) and not is_ema_file(raw)
+
+
+def is_paired_ema(name: str, names: list[str]) -> bool:
+    """Tell whether a file is the EMA of one of these."""
+    return is_ema_file(name) and any(is_ema_of(name, other) for other in names)
 
 
 def _is_on_hub(source: Source) -> bool:

@@ -79,7 +79,7 @@ class ForeignCheckpoint:
                 continue
             if locate.is_ema_of(name, own):
                 self._files[name] = self._open_beside(name)
-            elif not any(locate.is_ema_of(name, other) for other in names):
+            elif not locate.is_paired_ema(name, names):
                 self._unpaired_ema_files.append(name)
 
     def _open_beside(self, name: str) -> TensorFile:

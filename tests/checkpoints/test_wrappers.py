@@ -130,6 +130,14 @@ def test_another_steps_ema_is_not_taken():
     check("run", logits="raw")
 
 
+def test_a_folders_other_files_do_not_hide_its_model():
+    shutil.copy(RUN / "all_config.yaml", ".")
+    safetensors.torch.save_file(RAW, "model.safetensors")
+    for name in ("optimizer.pt", "training_args.bin"):
+        torch.save({"lr": 1}, name)
+    check(".", logits="raw")
+
+
 def test_an_ema_beside_a_file_on_the_hub_is_fetched(monkeypatch):
     def download(repo, file, repo_type):
         return shutil.copy(RUN.parent / file, ".")
