@@ -1,8 +1,9 @@
 """The host's side of an evaluation: from windows of scores to finished rows and curves."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -39,6 +40,10 @@ from imr_fast.reports.report import Row
 
 MOST_OWN_CURVE_POINTS = 2**23  # examples × depths of a batch, up to which each may have its curve
 
+# Finished examples wait for either, since describing a few costs as much as describing many.
+EXAMPLES_IN_A_FLUSH = 1024
+SECONDS_BETWEEN_FLUSHES = 0.5
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -64,6 +69,8 @@ class Segment:
         self, task: Task, places: np.ndarray
     ) -> Iterator[tuple[np.ndarray, LabelledBatch]]:
         """Yield some of the examples on the CPU, in batches that need no padding."""
+        if not len(places):
+            return
         if self.part.lengths is None:
             yield places, LabelledBatch(task, *self.part.batch(self.indices[places]))
             return
@@ -129,12 +136,12 @@ class Collector:
         self._bucket_of = np.zeros(count, np.int64)
         self._running_in = np.zeros(count, np.int64)  # by bucket, its trajectories
         self._answers: list[tuple[np.ndarray, Answers]] = []  # of those that wait for their bucket
+        self._closed: list[int] = []  # the places whose buckets have no trajectory left
+        self._next_flush = 0.0
 
     def begin(self, places: np.ndarray) -> None:
         """Put examples that are about to start into buckets."""
         places = places[~self.ended[places * self._restarts]]
-        if not len(places):
-            return
         shape = len(CURVES) + len(self.job.metrics), 3, self.job.options.depth
         dtype = np.float32 if self.keeps_each_curve else np.float64
         firsts: dict[Any, int] = {}
@@ -168,9 +175,13 @@ class Collector:
     def take(self, numbers: np.ndarray, window: HeadWindow) -> None:
         """Take in a window of the batch whose rows hold the trajectories `numbers`, or -1."""
         rows = np.flatnonzero((numbers >= 0) & ~self.ended[numbers])
-        if not len(rows):
-            return
-        numbers = numbers[rows]
+        if len(rows):
+            self._follow(numbers[rows], rows, window)
+        if len(self._closed) >= EXAMPLES_IN_A_FLUSH or time.monotonic() >= self._next_flush:
+            self.flush()
+
+    def _follow(self, numbers: np.ndarray, rows: np.ndarray, window: HeadWindow) -> None:
+        """Count the scores of the trajectories in those rows, and end the ones that are done."""
         job, outcomes, figures = self.job, self._outcomes, window.figures
         depth = job.options.depth
         before = outcomes.updates[numbers]
@@ -206,12 +217,11 @@ class Collector:
         done = ends & finite
         if done.any():
             self._note_dynamics(numbers[done], rows[done], window.steps - counted[done], figures)
-            answers = select_rows(window.answers, upload(rows[done], window.labelled.target.device))
-            assert answers is not None
+            answers = cast(Answers, window.answers)
+            if done.sum() < len(window.labelled.target):
+                answers = select_rows(answers, upload(rows[done], job.device))
             if settled.any():
-                labelled = window.labelled.select(
-                    upload(rows[settled], window.labelled.target.device)
-                )
+                labelled = window.labelled.select(upload(rows[settled], job.device))
                 last_window = flags[:, settled], measures[:, settled]
                 self._extrapolate(numbers[settled], labelled, answers, settled[done], *last_window)
             self._answers.append((numbers[done], self._for_rows(answers)))
@@ -285,7 +295,7 @@ class Collector:
         measures: np.ndarray,
     ) -> None:
         """Complete the settled trajectories' curves, and their rows of `answers`."""
-        rows = upload(np.flatnonzero(is_settled), labelled.target.device)
+        rows = upload(np.flatnonzero(is_settled), self.job.device)
         mean, limit = answers.logits["mean"][rows], answers.logits["limit"][rows]
         rest = Extrapolation(self.job, labelled, self._outcomes.updates[numbers], mean, limit)
         tails = rest.tails(flags, measures, self._outcomes.period[numbers])
@@ -302,30 +312,37 @@ class Collector:
         return map_tensors(Tensor.cpu, Answers(answers.predictions, logits))
 
     def _close_buckets(self, ended: np.ndarray) -> None:
-        """Finish the buckets in which these trajectories were the last to run."""
+        """Note the buckets in which these trajectories were the last to run."""
         firsts = self._bucket_of[ended // self._restarts]
         np.subtract.at(self._running_in, firsts, 1)
-        closed = np.unique(firsts[self._running_in[firsts] == 0]).tolist()
-        if not closed:
+        for first in np.unique(firsts[self._running_in[firsts] == 0]).tolist():
+            self._closed += self._buckets[first].places
+
+    def flush(self) -> None:
+        """Hand the examples of all closed buckets to the shard."""
+        self._next_flush = time.monotonic() + SECONDS_BETWEEN_FLUSHES
+        if not self._closed:
             return
-        buckets = {first: self._buckets.pop(first) for first in closed}
-        places = np.sort([place for bucket in buckets.values() for place in bucket.places])
+        places = np.sort(self._closed)
+        self._closed = []
+        firsts = np.unique(self._bucket_of[places]).tolist()
+        buckets = {first: self._buckets.pop(first) for first in firsts}
         places = self._without_spoiled(places)
+        answered, answers = self._take_answers()
+
         rows: dict[int, Row] = {}
-        waiting, answers = self._take_answers()
-        for some, labelled in self._segment.unpadded(self.job.task, places) if len(places) else ():
-            new = [
-                Row(example, rerun_in_float32=self._is_rerun, groups=dict(buckets[first].groups))
-                for example, first in zip(
-                    self._examples[some].tolist(), self._bucket_of[some].tolist(), strict=True
-                )
-            ]
+        for some, labelled in self._segment.unpadded(self.job.task, places):
             numbers = self._numbers_of(some)
             own = None
-            if answers is not None:
-                own = select_rows(answers, waiting.searchsorted(numbers).clip(max=len(waiting) - 1))
+            if answers is not None:  # a non-finite trajectory gets another's, which is not used
+                own = select_rows(answers, answered.searchsorted(numbers) % len(answered))
                 if self._segment.length is not None:
                     own = _without_padding(own, labelled)
+            groups = [buckets[first].groups for first in self._bucket_of[some].tolist()]
+            new = [
+                Row(example, rerun_in_float32=self._is_rerun, groups=dict(its_groups))
+                for example, its_groups in zip(self._examples[some].tolist(), groups, strict=True)
+            ]
             describe(new, self.job, labelled, self._outcomes[numbers], own, self._election)
             rows.update(zip(some.tolist(), new, strict=True))
         curves = [(rows[first], bucket.sums) for first, bucket in buckets.items() if first in rows]

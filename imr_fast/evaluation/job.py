@@ -133,6 +133,10 @@ class Job:
     targets_are_bits: bool = True  # whether every target of the data is 0 or 1
 
     @functools.cached_property
+    def device(self) -> torch.device:
+        return device_of(self.model)
+
+    @functools.cached_property
     def burn_in(self) -> int:
         """The one that was asked for, or else the checkpoint's, or else the module's own."""
         own = [provenance_of(self.model).burn_in, info_of(self.model).burn_in]

@@ -237,7 +237,7 @@ def batch_size(
     threads = torch.get_num_threads()
     size = min(256 * threads, 2**21 * threads // each)
     # But a batch's start and end cost the host milliseconds, which a few updates would not hide.
-    size = max(size, min(1024 * threads // depth, 2**25 // each))
+    size = max(size, min(1024 * threads // depth, 2**24 // each))
     size = min(size, 2**30 // (1 + extra_states) // each)
     return max(1, size // threads * threads)
 
@@ -266,7 +266,7 @@ def start_examples(job: Job, x: Any, indices: Any, restarts: Any = 0) -> Traject
     """
     options = job.options
     seeds = host_seeds(options.seed, indices, restarts, 0)
-    reseed(int(seeds[0]), device_of(job.model))
+    reseed(int(seeds[0]), job.device)
     return start_trajectory(
         job.model,
         x,
@@ -304,7 +304,7 @@ class Scoring(Workload[None]):
         indices = self._segment.indices[places]
         x, target = self._segment.part.batch(indices, self._segment.length)
         trajectory = start_examples(self._jobs[0], x, indices, restarts)
-        return Batch(numbers, trajectory, Carried(upload(target, device_of(self._jobs[0].model))))
+        return Batch(numbers, trajectory, Carried(upload(target, self._jobs[0].device)))
 
     def steps_after(self, reached: int) -> int:
         """The odd updates come first, so that the last window is whole."""

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imr_fast.core.model import device_of, info_of
+from imr_fast.core.model import info_of
 from imr_fast.core.noise import seeded
 from imr_fast.core.task import LabelledBatch
 from imr_fast.core.tensors import (
@@ -112,7 +112,7 @@ def read_example(data: DataSet, example: int) -> tuple[int, Any, Tensor]:
 
 def portray(job: Job, data: DataSet, example: int) -> Portrait:
     """Run one example again as it was evaluated, and return what the report draws of it."""
-    device = device_of(job.model)
+    device = job.device
     if job.options.backend == "auto" and registry.gpu_of(device):
         job = job.on_backend("reference")  # checking kernels would take longer than the drawing
     deepest = min(job.options.depth, DEEPEST)

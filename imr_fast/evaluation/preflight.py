@@ -299,7 +299,7 @@ def check_options(job: Job, compatible: Compatible) -> None:
         raise InputError("halt needs a model with a halting head, such as EqR or ImR(halt=...)")
     if options.max_confidence and not info_of(job.model).has_confidence:
         raise InputError("max_confidence needs a Deep Thinking model")
-    with seeded(0, device_of(job.model)):
+    with seeded(0, job.device):
         if options.lyapunov:
             Tangents(sample.state, 1).push(sample.differentiable(), sample.state, 0, counts=False)
         target = _longest(compatible.data.parts[0])[1].to(logits.device)

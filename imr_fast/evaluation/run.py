@@ -294,8 +294,7 @@ class Evaluation:
         if others:
             results = functools.reduce(_merged, [results, *others], Results())
         results.rows.sort(key=lambda row: row.example)
-        device = device_of(job.model)
-        gpu = registry.gpu_of(device)
+        gpu = registry.gpu_of(job.device)
         self.report = Report(
             format=FORMAT,
             model=self._name,
@@ -309,7 +308,7 @@ class Evaluation:
             examples_per_process=counts,
             **times,
             **self.identity,
-            device=gpu.name if gpu else device.type,
+            device=gpu.name if gpu else job.device.type,
             versions=dict(_versions()),
             **summarise(results, job, self.election),
         )
@@ -323,7 +322,7 @@ class Evaluation:
         index, *pair = pca.read_example(self.data, example)
         trace = trace_tokens(
             job.model,
-            *to_device(pair, device_of(job.model)),
+            *to_device(pair, job.device),
             seeds=seeds_for(options.seed, index, 0, 0),
             depth=options.depth,
             burn_in=job.burn_in,
@@ -419,7 +418,7 @@ def _run_pass(members: list[Evaluation]) -> None:
     examples = max(np.count_nonzero(member.shard.needs) for member in members)
     with (
         startup.job(examples=examples, depth=options.depth * options.restarts),
-        seeded(options.seed, device_of(job.model)),
+        seeded(options.seed, job.device),
     ):
         first = 0
         for part, sample in zip(lead.data.parts, lead.samples, strict=True):
@@ -461,12 +460,15 @@ def _run_part(
             for job, member in zip(jobs, members, strict=True)
         ]
         try:
-            for _ in loop.drive(loop.Scoring(collectors, segment), rows, device_of(model)):
+            for _ in loop.drive(loop.Scoring(collectors, segment), rows, jobs[0].device):
                 pass
             continue
         except torch.OutOfMemoryError:
             if size == 1:
                 raise
+        finally:
+            for collector in collectors:
+                collector.flush()
         # Only now are the tensors of the failed batch free, which its traceback held.
         size = max(1, min(size, count) // 2)
         gc.collect()

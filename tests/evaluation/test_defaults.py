@@ -235,7 +235,7 @@ def test_a_batch_is_sized_from_its_logits_too():
 
     data = torch.ones(40, 1), torch.zeros(40, dtype=torch.long)
     imr_fast.run_evaluation(echo(head), data, depth=1)
-    assert max(sizes) <= max(8, torch.get_num_threads() // 2)
+    assert max(sizes) <= max(4, torch.get_num_threads() // 2)
 
 
 @pytest.mark.parametrize("batch", [None, 8])

@@ -10,7 +10,7 @@ from imr_fast.core.tensors import tensors_in
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.evaluation.job import Job, Options
 from imr_fast.evaluation.scoring import Carried, Scorer
-from imr_fast.evaluation.solving import solve_batch
+from imr_fast.evaluation.solve import solve_batch
 from imr_fast.kernels.eqr import loops
 from imr_fast.tasks.mazes.task import Pixels
 from imr_fast.tasks.sources import load_data

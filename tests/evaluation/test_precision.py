@@ -13,7 +13,7 @@ import imr_fast
 from imr_fast import cli
 from imr_fast.errors import BackendError
 from imr_fast.evaluation.loop import Scoring
-from imr_fast.evaluation.solving import solve_batch
+from imr_fast.evaluation.solve import solve_batch
 from imr_fast.kernels import registry, select
 from imr_fast.reports.tables import remarks
 from imr_fast.tasks.mazes import files as maze_files
