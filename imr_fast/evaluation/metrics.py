@@ -444,9 +444,10 @@ def _section(rows: list[Row], sums: np.ndarray, job: Job) -> Figures:
     section["metrics"] = dict(zip(job.metrics, curves[len(CURVES) :], strict=True))
     if not job.has_loss:
         section["loss"] = None
-    for name in job.task.figures_from_loss(0.0):
-        convert = np.vectorize(lambda loss, name=name: job.task.figures_from_loss(loss)[name])
-        section[name] = _as_curves(convert(means[1 + LOSS]))
+    derive = job.task.figures_from_loss
+    for name in derive(0.0) if job.has_loss else ():
+        derived = [[derive(loss)[name] for loss in curve] for curve in means[1 + LOSS].tolist()]
+        section[name] = _as_curves(np.array(derived))
 
     finite = [row for row in rows if row.finite]
 

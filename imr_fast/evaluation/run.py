@@ -30,7 +30,7 @@ from imr_fast.evaluation import loop, pca, preflight
 from imr_fast.evaluation.collector import Collector, Segment
 from imr_fast.evaluation.job import Job, Metric, Options, default_depth, dtype_of
 from imr_fast.evaluation.metrics import Election, Group, Groups, summarise
-from imr_fast.evaluation.resume import FIRST_RUN, RERUN, Progress, Results, Shard
+from imr_fast.evaluation.resume import FIRST_RUN, RERUN, Progress, Shard
 from imr_fast.evaluation.scoring import scores_in_pieces
 from imr_fast.files import claimed, path_of
 from imr_fast.kernels import registry
@@ -291,8 +291,8 @@ class Evaluation:
         job = self.job
         results, *others = distributed.gather(self.shard.results)
         counts = [len(each.rows) for each in (results, *others)]
-        if others:
-            results = functools.reduce(_merged, [results, *others], Results())
+        for other in others:
+            results.merge(other)
         results.rows.sort(key=lambda row: row.example)
         gpu = registry.gpu_of(job.device)
         self.report = Report(
@@ -347,11 +347,6 @@ class Evaluation:
                 portrait = pca.portray(drawn, self.data, row.example)
         distributed.on_first(lambda: write.write_page(folder, self.report, portrait, job.task))
         self.shard.store.clear()
-
-
-def _merged(results: Results, other: Results) -> Results:
-    results.merge(other)
-    return results
 
 
 def _hash_of(named: Mapping[str, Any]) -> str:

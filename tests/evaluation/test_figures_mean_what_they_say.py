@@ -131,7 +131,7 @@ def test_the_stored_sizes_are_the_models_own():
     imr_fast.run_training(settings, progress=lambda *a: notes.append(a[3].get("note", "")))
     stored = yaml.safe_load(Path("run/settings.yaml").read_text())
     assert (stored["width"], stored["heads"]) == (20, 2)
-    assert "--width, --inner, --block-lr-scale: no effect" in "".join(notes)
+    assert "--width, --inner: no effect" in "".join(notes)
     assert imr_fast.run_training(settings, resume=True, steps=5).settings.width == 20
 
 

@@ -11,8 +11,7 @@ import imr_fast
 from imr_fast.evaluation import scoring
 from imr_fast.evaluation.run import Subject, evaluate_all
 from imr_fast.kernels import select
-from imr_fast.kernels.eqr import loops
-from tests import recording
+from tests.evaluation.spying import record_fused_loops
 from tests.helpers import DEVICE, batch_for, lively_dt, small_eqr, with_other_head
 from tests.kernels.catalogue import force
 from tests.kernels.conftest import quicker_interpreter  # noqa: F401
@@ -98,10 +97,6 @@ def test_in_cuda(emulate, monkeypatch, variant, device):
 
 
 def test_eqrs_recorded_step_scores_every_head(monkeypatch):
-    recording.stand_in(monkeypatch)
-    monkeypatch.setattr(loops, "Replayed", recording.AlwaysReplayed)
-    monkeypatch.setattr(
-        "imr_fast.kernels.eqr.loop", lambda plan, *given: loops.FusedLoop(plan, *given)
-    )
+    record_fused_loops(monkeypatch)
     model = small_eqr()
     assert_as_alone(heads_of(model), examples_for(model), depth=45, window=7, backend="reference")

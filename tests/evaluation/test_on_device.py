@@ -11,12 +11,11 @@ from imr_fast.engine.trajectory import Trajectory
 from imr_fast.evaluation.job import Job, Options
 from imr_fast.evaluation.scoring import Carried, Scorer
 from imr_fast.evaluation.solve import solve_batch
-from imr_fast.kernels.eqr import loops
 from imr_fast.tasks.mazes.task import Pixels
 from imr_fast.tasks.sources import load_data
 from imr_fast.tasks.sudoku.task import Sudoku
 from tests import outside, recording
-from tests.evaluation.spying import batches_of
+from tests.evaluation.spying import batches_of, record_fused_loops
 from tests.helpers import DEVICE, DT32, batch_for, lively_dt, small_eqr
 from tests.kernels.conftest import quicker_interpreter  # noqa: F401
 
@@ -135,14 +134,10 @@ def test_a_recorded_window_of_the_fused_loop(monkeypatch):
     """Its operations run on their references here, which a recording can see."""
     model, options = contracting(), {**STOPPING, "batch": 3, "noise": 1e-4}
     plain = imr_fast.run_evaluation(model, tokens(5), backend="reference", **options)
-    recording.stand_in(monkeypatch)
-    monkeypatch.setattr(loops, "Replayed", recording.AlwaysReplayed)
-    monkeypatch.setattr(
-        "imr_fast.kernels.eqr.loop", lambda plan, *given: loops.FusedLoop(plan, *given)
-    )
+    fused_loops = record_fused_loops(monkeypatch)
     found = imr_fast.run_evaluation(model, tokens(5), backend="reference", **options)
     assert_same_reports(found, plain)
-    assert found["stopped_examples"] == found["examples"] == 4
+    assert found["stopped_examples"] == found["examples"] == 4 and fused_loops
 
 
 @pytest.mark.parametrize("options", [{"depth": 25}, {"early_stop": True, "depth": 73}])
