@@ -1,1 +1,0 @@
-from imr_fast.evaluation.job import Options  # noqa: F401  # TEMPORARY

@@ -1,1 +1,0 @@
-from imr_fast.evaluation.resume import stored_dtype  # noqa: F401  # TEMPORARY
