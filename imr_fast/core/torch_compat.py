@@ -22,6 +22,7 @@ REBUILD_PARAMETER = (
     ("torch._utils", "_rebuild_parameter"),
     ("torch._utils", "_rebuild_parameter_with_state"),
 )
+COMPILED_CHILD = "_orig_mod"  # the module within torch.compile's wrapper, as state dicts name it
 
 
 # Modes
@@ -115,7 +116,7 @@ def uncompiled(module: Any) -> Any:
     if not isinstance(module, nn.Module):
         return module
     children = child_table(module)
-    return children["_orig_mod"] if "_orig_mod" in children else module  # noqa: SIM401
+    return children[COMPILED_CHILD] if COMPILED_CHILD in children else module  # noqa: SIM401
 
 
 def compiler_is_imported() -> bool:
