@@ -393,12 +393,15 @@ def test_solving_one_puzzle_starts_no_child(command, children, judged, model):
     assert not children.started and not judged
 
 
-def test_a_thousand_mazes_to_depth_5000_are_worth_the_check(monkeypatch, children, command):
+def test_a_thousand_mazes_to_depth_5000_are_worth_the_check(monkeypatch, children):
+    def progress(done, total):
+        assert not done, "it began without a check"
+
     plant(monkeypatch, Right)
     children.trouble = "interrupted"  # or the evaluation would go on for hours
+    model = imr_fast.load("dt-maze-small")
     with pytest.raises(Interrupted):
-        data = "--data", "ood-mazes:9", "--limit", 1_000
-        command("evaluate", "dt-maze-small", *data, "--depth", 5_000, "--device", "cpu")
+        imr_fast.run_evaluation(model, "ood-mazes", depth=5_000, progress=progress)
     assert children.started
 
 
