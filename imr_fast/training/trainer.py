@@ -1,227 +1,692 @@
-"""The state of a run, a stretch of its updates, and its checkpoints."""
+"""The trainer: the outer loop of the paper's Algorithm 1, with validation and checkpoints.
+
+Comments mark lines 1, 2 and 13 to 17 of the algorithm. Lines 3 to 12 are `inner_loop` in
+engine/rollout.py, and the terms of the loss are in algorithms.py.
+
+An update reads no value on the host, and leaves its results in tensors that are older than it. So
+the host can queue a stretch of updates without waiting, and each can be a CUDA graph.
+"""
 
 import collections
 import contextlib
-import copy
 import dataclasses
+import functools
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from imr_fast import distributed, randomness, startup, tasks
-from imr_fast.checkpoints import own
-from imr_fast.checkpoints.loading import adam_moments
-from imr_fast.core.devices import mark
-from imr_fast.core.noise import Noise
-from imr_fast.core.reasoner import Trainable, device_of
+from imr_fast import distributed, startup, tasks
+from imr_fast.checkpoints.format import Checkpoint, fill_model, read_checkpoint, write_checkpoint
+from imr_fast.checkpoints.load import adam_moments
+from imr_fast.core.identity import model_identity
+from imr_fast.core.model import device_of, info_of, provenance_of, set_provenance
+from imr_fast.core.noise import Noise, seeded
+from imr_fast.core.task import LabelledBatch
+from imr_fast.core.tensors import (
+    State,
+    copy_into,
+    no_host_sync,
+    record_event,
+    select_rows,
+    tensors_in,
+)
 from imr_fast.data.hashing import host_seeds
+from imr_fast.engine.cuda_graphs import GraphCache
+from imr_fast.engine.rollout import Output, inner_loop
+from imr_fast.engine.trajectory import Trajectory
 from imr_fast.errors import BackendError, DivergedError
-from imr_fast.evaluation.fitting import evaluating
-from imr_fast.kernels.backends import warn_once
-from imr_fast.kernels.plan import backend_of
-from imr_fast.models.weights import fill
-from imr_fast.training.footprint import Footprint, first_choice
-from imr_fast.training.methods import FIGURES, Update
-from imr_fast.training.relay import Relay
-from imr_fast.training.resolve import stored_form
-from imr_fast.training.sampler import Stream
-from imr_fast.training.settings import Settings
-from imr_fast.training.setup import Setup, Stored
-from imr_fast.training.slots import Slots
-from imr_fast.training.stepper import Stepper
-from imr_fast.training.updater import Updater
-from imr_fast.training.validation import validate
+from imr_fast.evaluation.job import Metric
+from imr_fast.evaluation.preflight import evaluating
+from imr_fast.kernels import graphs, warn_once
+from imr_fast.kernels.registry import KernelPlan
+from imr_fast.signals import StopRequest
+from imr_fast.training import algorithms
+from imr_fast.training.algorithms import Figures, StateRelay, Term, Validator
+from imr_fast.training.data import Slots, Stream
+from imr_fast.training.memory import MemoryPlan, plan_memory
+from imr_fast.training.optim import FlatOptimizer
+from imr_fast.training.prepare import Setup
+from imr_fast.training.run_folder import BEST, LAST, Best, Meter, RunFolder, RunRecord
 
-AHEAD = 0.5  # seconds of updates that may be queued, and so stand between a signal and the stop
+# Called with the stage ("training" or "evaluating"), the work done, its total, and new figures.
+Listener = Callable[[str, int, int, dict[str, Any]], None]
+# Called with the update's number, its new figures, and the model.
+Callback = Callable[[int, dict[str, Any], Any], object]
+
+QUEUED_SECONDS = 0.5  # of updates that may stand between a signal and the stop
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """The caller's functions, as `run_training` describes them."""
+
+    progress: Listener = lambda *_: None
+    callbacks: Sequence[Callback] = ()
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
 
 
 class Trainer:
-    def __init__(
-        self,
-        settings: Settings,
-        setup: Setup,
-        stored: Stored | None = None,
-        say: Callable[[str], None] = lambda _: None,
-    ) -> None:
-        """A new run, or the one that `stored` continues."""
-        self.settings, self._asked, self.setup, self.step = settings, settings, setup, 0
-        self.validated_at: int | None = None
-        self.best: dict[str, Any] | None = None  # its step and its merit
-        self.best_is_stale = False  # whether that merit may be from other validation data
-        self.saved_at: int | None = None
-        self.wandb_id: str | None = secrets.token_hex(8)  # release 1 stored none
-        self._validation_digest, self._device = setup.validation.digest(), device_of(setup.model)
-        self._startup, self._lead = startup.seconds(), 2  # the updates that may be queued
+    """Trains `setup.model` in place, from the start or from `setup.checkpoint`.
+
+    `train` runs to the end, `advance` takes a stretch of updates, and `train_step` is one update.
+    Nothing is written to `folder` before `train`.
+
+    Attributes:
+        step: The updates so far.
+        best_step: After `train`, the update whose weights the model has.
+        kernels: The choice of kernels, or for the user's own model the backend's name.
+        follower: The trainer of another head, which reads this one's last states.
+    """
+
+    def __init__(self, setup: Setup, folder: Path, hooks: Hooks | None = None) -> None:
+        self.setup = setup
+        self.settings = settings = setup.settings
         self.model = setup.model.train()
-        self.slots, self.updater = (
-            Slots(self.model, setup.train, settings),
-            Updater(self.model, settings),
-        )
-        if stored is not None:
-            self._restore(*stored)
+        self.task = setup.train.task
+        self.device = device_of(self.model)
+        self.hooks = hooks or Hooks()
+        self.folder = RunFolder(folder, settings)
+        self.validator = Validator(setup.validation, self.task, settings, self.hooks.metrics)
+        self.follower: Trainer | None = None
+
+        self.slots = Slots(self.model, setup.train, settings)
+        ids = self.slots.ids
+        self.randomness = algorithms.StepRandomness(settings, ids, self.slots.stretch, self.device)
+        self.optimizer = FlatOptimizer(self.model, settings, slice(ids[0], ids[-1] + 1))
+        self.figures = Figures(self.device)
+        self._totals = torch.zeros_like(self.figures.sums)  # since the host last read them
+        self._batch_weight = self._totals.new_zeros(())
+        self._start_only = self.optimizer.mask_of(setup.start_only)
+        self._midway: State | None = None  # between two terms of the progressive loss
+        self._relay: StateRelay | None = None
+
+        self.step = 0
+        self.best_step = 0
+        self.best: Best | None = None
+        self._validated_at: int | None = None
+        self._is_saved = False
+        self._wandb_id = secrets.token_hex(8)
+        self._meter = Meter(settings)
+        self._new_figures: dict[str, Any] = {}  # that the callbacks have not seen
+        self._startup_seconds = startup.seconds()
+        if setup.checkpoint is not None:
+            self._restore(setup.checkpoint)
         elif settings.method == "finetune" and settings.optimizer == "adam" and settings.init:
-            self.updater.load(adam_moments(settings.init))
-        footprint = distributed.on_first(lambda: self._pick_footprint(stored))
-        if footprint.micro_batch < len(self.slots.ids) and settings.micro_batch is None:
-            say(f"the batch does not fit in memory at once; running {footprint}")
-        self.slots.queue.fill(self.slots.known_finished, 1)
-        backend = distributed.on_first(lambda: self._pick_backend(stored, footprint))
-        self.settings = dataclasses.replace(settings, backend=backend)
-        self.stepper = Stepper(
-            Update(setup, self.slots, self.updater, self.settings, footprint), say
+            self.optimizer.load_state_dict(adam_moments(settings.init))
+
+        self.slots.prefetch(1)
+        # All processes take the first one's choices.
+        self.memory = distributed.gather(self._choose_memory_plan())[0]
+        self.kernels = distributed.on_first(self._choose_kernels)
+        self.graphs = GraphCache(self.device, "the update", large=True)
+        # Collectives lie between graphs, and the progressive loss differs from update to update.
+        self._is_one_graph = not distributed.is_active() and settings.method != "progressive"
+        self._attributes = setup.attributes_sha256[:1]
+        self._may_queue = 2  # updates
+        self._is_first_update = True
+        self._is_changing_weights = False
+        if self.hooks.metrics:
+            self.validator.check_metrics(setup.probe)
+
+    # Algorithm 1
+
+    def train(self) -> None:
+        """Update, log, validate and save until the run has its steps. End on the best checkpoint.
+
+        Raises:
+            KeyboardInterrupt: A signal came, and the run is saved.
+            DivergedError: The loss or its gradient turned non-finite.
+        """
+        group = [self] if self.follower is None else [self, self.follower]
+        with StopRequest() as stop, self._announced(), contextlib.ExitStack() as stack:
+            stack.callback(self._free_graphs)
+            for trainer in group:
+                stack.enter_context(trainer.folder.opened(trainer.step, trainer._wandb_id))
+                with stop.at_once():
+                    trainer._score_best_again()
+            while True:  # line 2
+                due = [trainer for trainer in group if trainer._validation_is_due()]
+                if due:
+                    due[0]._validate_and_select(due[1:], stop)
+                for trainer in group:
+                    trainer._call_back()
+                if self.step >= self.settings.steps:
+                    break
+                stopped = self.advance(self._updates_until_due(), stop)
+                if self.follower:
+                    self.follower.advance(self.step - self.follower.step)
+                lines = [trainer._log_and_save(stopped=stopped) for trainer in group]
+                # Only after all the saving, since printing fails once a terminal is gone.
+                for trainer, line in zip(group, lines, strict=True):
+                    trainer._tell(line)
+                if stopped:
+                    self._call_back()
+                    raise stop.interruption()
+            # line 17
+            with stop.at_once():  # a signal during the last save still counts
+                for trainer in group:
+                    trainer.best_step = trainer._load(BEST, ema=True).step
+                    trainer.model.eval().zero_grad()
+
+    def train_step(self) -> None:
+        """Take one optimizer update, by the run's method."""
+        self._staged(self._zero_grad)()
+        if self.settings.method == "deep-supervision":
+            self._staged(self.outer_step)()
+        elif self.settings.method == "finetune":
+            self._staged(self.head_step)()
+        else:
+            is_built_in = info_of(self.model).built_in
+            terms = algorithms.progressive_terms(
+                self.settings, self.step + 1, is_built_in=is_built_in
+            )
+            for term in terms:
+                self._staged(self.progressive_step, term)()
+        distributed.add_up(self.optimizer.buffer)
+        self._staged(self._update_weights)()  # line 15
+
+    def outer_step(self) -> None:
+        """Run one inner loop in every slot, and backpropagate its loss: deep supervision."""
+        settings = self.settings
+        term = Term(settings.depth, settings.burn_in, settings.grad_steps, halting=True)
+        is_new = self.slots.outer_steps == 0
+        states, halts = [], []
+        for rows in self._micro_batches():
+            batch = self._batch(rows)
+            # line 1: a new example takes the model's own start, and the others their carried state
+            trajectory = self._trajectory(batch, rows, self.slots.state, is_new)
+            with self.setup.precision:
+                out = inner_loop(trajectory, **self._loop_options(term))  # lines 3 to 12
+            loss = self._loss(out, batch, term)  # line 13
+            self.optimizer.backward(loss)  # line 14
+            states.append(out.state)
+            if out.halt_logit is None:
+                halts.append(torch.zeros_like(out.finite))
+            else:
+                halts.append(out.halt_logit > 0)
+        self.slots.state = copy_into(self.slots.state, states)  # line 16: it detaches them
+        self.optimizer.leave_alone(self._start_only & ~is_new.any())
+
+        least, most = self.randomness.limits()
+        steps = self.slots.outer_steps + 1
+        self._end_inner_loop(done=(torch.cat(halts) & (steps >= least)) | (steps >= most))
+
+    def head_step(self) -> None:
+        """Backpropagate into the head alone, on a trajectory whose states are constants."""
+        term = Term(self.settings.depth, self.settings.burn_in, grad_steps=0)
+        row = self.randomness.row
+        for rows in self._micro_batches():
+            batch = self._batch(rows)
+            if self._relay and not self.follower:
+                state = self._relay.get(row, rows)
+                out = algorithms.read_last_state(self.model, batch.x, state, self.kernels)
+            else:
+                with self.setup.precision:
+                    out = inner_loop(self._trajectory(batch, rows), **self._loop_options(term))
+                if self._relay:
+                    self._relay.put(row, rows, out.state)
+            self.optimizer.backward(self._loss(out, batch, term))
+
+    def progressive_step(self, term: Term) -> None:
+        """Backpropagate one term of the progressive loss, or advance the states for a later one."""
+        states = []
+        for rows in self._micro_batches():
+            batch = self._batch(rows)
+            trajectory = self._trajectory(batch, rows, self._midway if term.goes_on else None)
+            with self.setup.precision:
+                out = inner_loop(trajectory, **self._loop_options(term))
+            if term.grad_steps is None:
+                states.append(out.state)
+            else:
+                self.optimizer.backward(self._loss(out, batch, term))
+        if states:
+            self._midway = copy_into(self._midway, states)
+
+    # The parts of an update
+
+    def _zero_grad(self) -> None:
+        self.optimizer.zero_grad()
+        self.figures.sums.zero_()
+        if not distributed.is_active():  # or else `_take_step` has done it, for all processes
+            self._weigh_batch()
+
+    def _weigh_batch(self) -> None:
+        weights = LabelledBatch(self.task, *self.slots.examples()).weight
+        self._batch_weight.copy_(weights.sum(dtype=self._batch_weight.dtype))
+
+    def _micro_batches(self) -> list[slice]:
+        size = self.memory.micro_batch
+        return [slice(first, first + size) for first in range(0, len(self.slots), size)]
+
+    def _batch(self, rows: slice) -> LabelledBatch:
+        x, target = self.slots.examples(rows)
+        if self.setup.trims_padding:
+            length = int((x >= 0).sum(1).max())
+            x = x[:, :length]
+            target = target[:, :length]
+        return LabelledBatch(self.task, x, target)
+
+    def _trajectory(
+        self,
+        batch: LabelledBatch,
+        rows: slice,
+        state: State | None = None,
+        is_new: Tensor | None = None,
+    ) -> Trajectory:
+        """Return those slots' trajectory from `state`, or where they are new from the start."""
+        table = self.optimizer.table
+        return Trajectory(
+            self.model,
+            table.look_up(batch.x, rows) if table else batch.x,
+            state=select_rows(state, rows),
+            fresh=select_rows(is_new, rows),
+            seeds=self.randomness.seeds()[rows],
+            noise=self.settings.noise,
+            backend=self.kernels,
+            is_seeded=True,
         )
 
-    def _pick_footprint(self, stored: Stored | None) -> Footprint:
-        """A resumed run keeps its own, since another would round differently."""
-        run, asked = stored[1]["run"] if stored else {}, self.settings
-        names = ("lean", "micro_batch", "device")
-        if "footprint" in run and all(run["settings"][n] == getattr(asked, n) for n in names):
-            return Footprint(**run["footprint"])
-        return first_choice(self.setup, asked, len(self.slots.ids))
+    def _loop_options(self, term: Term) -> dict[str, Any]:
+        return {
+            "depth": term.depth,
+            "burn_in": self.settings.burn_in_for(term.depth, term.burn_in),
+            "grad_steps": term.grad_steps,
+            "lean": self.memory.lean,
+            "detach": not self.settings.state_penalty,
+        }
 
-    def _pick_backend(self, stored: Stored | None, footprint: Footprint) -> str:
-        """One plan for all processes, which a resumed run keeps while it can."""
-        x, asked = self.slots.examples(slice(footprint.micro_batch))[0], self.settings.backend
+    def _loss(self, out: Output, batch: LabelledBatch, term: Term) -> Tensor:
+        return algorithms.compute_loss(
+            out, batch, term, self.settings, self._batch_weight, self.figures
+        )
 
-        def plan(backend: str) -> str:
-            with evaluating(self.model), torch.enable_grad(), self._seeded(0):
-                return self.model.bind(x, Noise(0.0), backend)._plan or backend
+    def _end_inner_loop(self, done: Tensor) -> None:
+        self.slots.outer_steps += 1
+        self.figures.add("ended", done.sum())
+        self.figures.add("outer_steps", (self.slots.outer_steps * done).sum())
+        self.slots.replace(done)
 
-        if stored is not None:
-            run = stored[1]["run"]
-            try:
-                if asked in ("auto", run["backend"]):
-                    return plan(run.get("kernels", run["backend"]))  # release 1 stored no kernels
-            except BackendError as error:
-                warn_once(f"the resumed run changes its kernels, since {error}")
-        return plan(asked)
+    def _update_weights(self) -> None:
+        self._is_changing_weights = True
+        if self.settings.method != "deep-supervision":  # these carry no state
+            self._end_inner_loop(done=self.slots.outer_steps >= 0)
+        with torch.autocast(self.device.type, enabled=False):
+            self.optimizer.step(self.randomness.take_lr_factor())
+        self._totals += self.figures.sums
 
-    def _seeded(self, step: int) -> contextlib.AbstractContextManager[None]:
-        """For what a module draws itself, such as its dropout."""
-        (seed,) = host_seeds(self.settings.seed, Stream.MODULE, step, distributed.rank())
-        return randomness.seeded(int(seed), self._device)
+    # Running updates without waiting for them
 
-    def advance(self, count: int = 1, stop: Callable[[], bool] = bool) -> dict[str, float]:
-        """A stretch of at most `count` updates, and the sums of their figures.
+    def advance(self, count: int = 1, stop: StopRequest | None = None) -> bool:
+        """Take a stretch of at most `count` updates, and then read their figures.
 
-        All processes end it after the update in which any of them wants to `stop`.
+        Returns:
+            Whether the stretch ended because any process was asked to `stop`.
         """
-        slots, began, before = self.slots, time.perf_counter(), startup.seconds()
-        steps = range(self.step + 1, self.step + 1 + min(count, slots.queue.stretch))
-        slots.queue.fill(slots.known_finished, len(steps))
-        slots.numbers.fill(steps)
-        self.stepper.notice_changes()
-        queued: collections.deque[torch.cuda.Event | None] = collections.deque()
+        began = time.perf_counter()
+        startup_before = startup.seconds()
+        steps = range(self.step + 1, self.step + 1 + min(count, self.slots.stretch))
+        self.slots.prefetch(len(steps))
+        self.randomness.prefetch(steps)
+        queued: collections.deque[torch.cuda.Event] = collections.deque()
         timed = 0
         for step in steps:
-            if len(queued) >= self._lead and (oldest := queued.popleft()):
-                oldest.synchronize()
-            timed += self._update(step)
-            queued.append(mark(self._device))
-            if stopped := distributed.anyone(stop()):
+            if len(queued) >= self._may_queue:
+                queued.popleft().synchronize()
+            before = startup.seconds()
+            with self._seeded(step):
+                self._take_step()
+            self.step = step
+            timed += startup.seconds() == before  # a capture is no part of the rate
+            event = record_event(self.device)
+            if event is not None:
+                queued.append(event)
+            stopped = distributed.anyone(stop is not None and stop.requested)
+            if stopped:
                 break
-        if self._device.type == "cuda":  # while the card is busy
-            slots.queue.fill(slots.known_finished, len(steps) + slots.queue.stretch)
-        figures = self._read()
-        seconds = time.perf_counter() - began - (startup.seconds() - before)
-        self._lead = max(2, int(AHEAD * timed / seconds))
-        spent, self._startup = startup.seconds() - self._startup, startup.seconds()
-        counts = {"updates": self.step - steps[0] + 1, "timed_updates": timed, "stop": stopped}
-        return figures | counts | {"seconds": seconds, "startup_seconds": spent}
+        if self.device.type == "cuda":  # while the card is busy
+            self.slots.prefetch(len(steps) + self.slots.stretch)
 
-    def _update(self, step: int) -> bool:
-        """Whether it counts towards the rate."""
-        before = startup.seconds()
-        with self._seeded(step):
-            self.stepper.take(step)
-        self.step = step
-        return startup.seconds() == before
+        self._meter.add(**self._read_figures())
+        seconds = time.perf_counter() - began - (startup.seconds() - startup_before)
+        self._meter.add(
+            updates=self.step - steps[0] + 1,
+            timed_updates=timed,
+            seconds=seconds,
+            startup_seconds=startup.seconds() - self._startup_seconds,
+        )
+        self._startup_seconds = startup.seconds()
+        self._may_queue = max(2, int(QUEUED_SECONDS * timed / seconds))
+        return stopped
 
-    def _read(self) -> dict[str, float]:
-        """The one place where training waits for the device."""
-        totals, slots = distributed.add_up(self.stepper.totals), self.slots
-        failed_at, *rest = torch.cat(
-            [self.updater.failed_at[None], totals, slots.finished]
-        ).tolist()
+    def _take_step(self) -> None:
+        """Run `train_step`. Until the weights change, it can begin again with less memory."""
+        torch.clear_autocast_cache()  # a caller's autocast may hold weights that have no gradient
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(self.optimizer.others_frozen())
+            if self.settings.cuda_graph is False:  # then the model's own loops make none either
+                stack.enter_context(graphs.enclosed())
+            # The first update's recomputation is compared with its forward pass, which is a read.
+            if not self._is_first_update:
+                stack.enter_context(no_host_sync())
+            self._is_first_update = False
+            if distributed.is_active():
+                self._staged(self._weigh_batch)()
+                distributed.add_up(self._batch_weight)
+
+            train_step = self._graphed(self.train_step) if self._is_one_graph else self.train_step
+            while True:
+                self._is_changing_weights = False
+                try:
+                    train_step()
+                    break
+                except torch.OutOfMemoryError:
+                    smaller = self.memory.smaller(self.settings)
+                    if smaller is None or self._is_changing_weights:
+                        raise
+                self._free_graphs()
+                self.note(f"out of memory with {self.memory}; going on with {smaller}")
+                self.memory = smaller
+        if self.graphs.obstacle:
+            warn_once(
+                f"training without a CUDA graph, since the update {self.graphs.obstacle}; "
+                "--no-cuda-graph turns graphs and this warning off"
+            )
+
+    def _graphed(self, method: Callable[..., None], *arguments: Any) -> Callable[[], None]:
+        """Return a call of `method`, which on a GPU becomes a graph for each of its arguments."""
+        work = functools.partial(method, *arguments)
+        if not (self.setup.uses_graphs and graphs.allowed(self.device)):
+            return work
+        key = (method.__name__, *arguments)
+        return functools.partial(self.graphs.run, key, work, written=self._written)
+
+    def _staged(self, method: Callable[..., None], *arguments: Any) -> Callable[[], None]:
+        """Do the same for a stage of an update, unless the whole update is one graph."""
+        if self._is_one_graph:
+            return functools.partial(method, *arguments)
+        return self._graphed(method, *arguments)
+
+    def _written(self) -> list[Tensor]:
+        """Return every tensor that an update writes to, for the check of its graph."""
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        counters = [self.slots.finished, self.slots.outer_steps, self.randomness.row]
+        sums = [self.figures.sums, self._totals, self._batch_weight]
+        states = tensors_in([self.slots.state, self._midway, self._relay and self._relay.states])
+        others = [*self.model.buffers(), *self.optimizer.written()]
+        return weights + counters + sums + states + others
+
+    def _free_graphs(self) -> None:
+        """Give back the memory that the graphs hold, which is that of an update at its peak."""
+        self.graphs.clear()
+        if self.follower:
+            self.follower.graphs.clear()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _read_figures(self) -> dict[str, float]:
+        """Return the sums since the last call. This is the one place where training waits."""
+        totals = distributed.add_up(self._totals)
+        read = torch.cat([self.optimizer.failed_at[None], totals, self.slots.finished]).tolist()
+        failed_at, sums, finished = np.split(read, [1, 1 + len(totals)])
         totals.zero_()
         if failed_at:
+            last = self.folder.path / LAST
+            is_kept = self._is_saved and last.exists()
             raise DivergedError(
-                f"the loss or its gradient turned non-finite in update {int(failed_at)}"
+                f"the loss or its gradient turned non-finite in update {int(failed_at[0])}; "
+                + (f"{last} is the last good checkpoint" if is_kept else "nothing was saved")
             )
-        slots.known_finished = np.array(rest[len(FIGURES) :], np.int64)
-        return dict(zip(FIGURES, rest, strict=False))
+        self.slots.known_finished = finished.astype(np.int64)
+        return dict(zip(Figures.names, sums.tolist(), strict=True))
 
-    @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
-        """For a while: the EMA weights, the first process's buffers, and eval mode."""
-        distributed.share(self.model.buffers())
-        with evaluating(self.model), self.updater.averaged():
-            yield
+    def _seeded(self, step: int) -> contextlib.AbstractContextManager[None]:
+        """Seed what a module draws by itself in that update, such as its dropout."""
+        (seed,) = host_seeds(self.settings.seed, Stream.MODULE, step, distributed.rank())
+        return seeded(int(seed), self.device)
 
-    def follow(self, lead: "Trainer") -> None:
-        """Take the last states of `lead`'s rollouts, a stretch behind it, in place of own ones."""
-        like = lead.setup.train.samples[0].state
-        relay = Relay(like, lead.slots.queue.stretch, len(lead.slots.ids))
-        lead.stepper.update.gives = self.stepper.update.takes = relay
+    def lead(self, follower: "Trainer") -> None:
+        """Let another head train on the last states of this one's rollouts, in step with it."""
+        like = self.setup.train.samples[0].state
+        self._relay = follower._relay = StateRelay(like, self.slots.stretch, len(self.slots))
+        self.follower = follower
 
-    def validate_with(self, followers: Sequence["Trainer"]) -> list[dict[str, float]]:
-        """The figures of the averaged weights: this run's, and then each follower's."""
-        with contextlib.ExitStack() as stack:
-            for trainer in (self, *followers):
-                stack.enter_context(trainer.averaged())
-            return self._validated([trainer.model for trainer in (self, *followers)])
+    # Choosing the memory plan and the kernels. A resumed run keeps its own, to round alike.
 
-    def validate(self, other: own.Sections) -> dict[str, float]:
-        """Another checkpoint of this run."""
-        kept = copy.deepcopy(own.storable(self.model))
-        try:
-            with self.averaged():
-                fill(self.model, other["model"] | other.get("ema", {}))
-                return self._validated([self.model])[0]
-        finally:
-            fill(self.model, kept)
+    def _choose_memory_plan(self) -> MemoryPlan:
+        record = self.setup.record
+        if record and record.footprint:
+            names = ("lean", "micro_batch", "device")
+            if all(record.settings.get(name) == getattr(self.settings, name) for name in names):
+                return MemoryPlan(**record.footprint)
+        return plan_memory(self.setup.probe, self.settings, len(self.slots))
 
-    def _validated(self, models: Sequence[Trainable]) -> list[dict[str, float]]:
-        setup, size = self.setup, self.stepper.update.footprint.micro_batch
-        with self._seeded(0), setup.precision:
-            return validate(models, setup.train.task, setup.validation, self.settings, size)
+    def _choose_kernels(self) -> KernelPlan | str:
+        record = self.setup.record
+        asked = self.settings.backend
+        if record and asked in ("auto", record.backend):
+            # On a GPU, a job too short to repay the check of the kernels had none.
+            was_short = (asked, record.kernels, self.device.type) == ("auto", "reference", "cuda")
+            try:
+                if not was_short:
+                    is_plan = " " in record.kernels
+                    return self._bind(
+                        KernelPlan.parse(record.kernels) if is_plan else record.kernels
+                    )
+            except BackendError as error:
+                warn_once(f"the resumed run changes its kernels, since {error}")
+        return self._bind(asked)
 
-    def save(self, path: Path, *, resumable: bool) -> None:
-        sections: dict[str, dict[str, Tensor]] = {"ema": self.updater.ema_by_every_name()}
-        if resumable:
-            sections |= {"optimizer": self.updater.moments(), "slots": self.slots.gathered()}
-        if not all(weight.isfinite().all() for weight in self.model.parameters()):
+    def _bind(self, backend: KernelPlan | str) -> KernelPlan | str:
+        x, _ = self.slots.examples(slice(self.memory.micro_batch))
+        with evaluating(self.model), torch.enable_grad(), self._seeded(0), self._announced():
+            return self.model.bind(x, Noise(0.0), backend).kernel_plan or backend
+
+    def _announced(self) -> contextlib.AbstractContextManager[Any]:
+        """Tell the kernels how much work is left, so that they are checked only if that pays."""
+        examples = max(1, self.settings.steps - self.step) * len(self.slots)
+        batch = self.memory.micro_batch
+        return startup.job(examples=examples, depth=self.settings.depth, batch=batch)
+
+    @property
+    def backend(self) -> str:
+        return self.kernels if isinstance(self.kernels, str) else self.kernels.backend
+
+    # Logging
+
+    def introduce(self) -> None:
+        """Say what the run is, and all that its user must know before the first update."""
+        setup = self.setup
+        self.note(
+            f"{self.folder.path}: {setup.summary}; {self.backend} backend, "
+            f"{setup.dtype or 'its own precision'}, noise {self.settings.noise}"
+        )
+        if self.memory.micro_batch < len(self.slots) and self.settings.micro_batch is None:
+            self.note(f"the batch does not fit in memory at once; running {self.memory}")
+        for note in setup.notes:
+            self.note(note)
+
+    def note(self, text: str) -> None:
+        self._tell({"note": text})
+
+    def _tell(self, figures: dict[str, Any]) -> None:
+        if figures:
+            self.hooks.progress("training", self.step, self.settings.steps, figures)
+
+    def _log(self, figures: dict[str, Any]) -> dict[str, Any]:
+        self.folder.log(self.step, figures)
+        self._new_figures |= figures
+        return figures
+
+    def _log_and_save(self, *, stopped: bool) -> dict[str, Any]:
+        """Do whichever is due after a stretch. Returns the figures that were logged."""
+        line = {}
+        if stopped or self.step % self.settings.log_every == 0 or self.step == self.settings.steps:
+            line = self._log(self._meter.take_line(self.step))
+        if stopped or self.step % self.settings.checkpoint_every == 0:
+            self.save(LAST)
+        return line
+
+    def _call_back(self) -> None:
+        """Show the callbacks this update's figures, and notice what any hook has changed."""
+        figures, self._new_figures = self._new_figures, {}
+        if not figures:
+            return
+        for callback in self.hooks.callbacks:
+            with _keeping_modes(self.model):
+                callback(self.step, dict(figures), self.model)
+        # A graph would go on with the attributes that it was captured with.
+        if self._attributes and self.setup.uses_graphs and graphs.allowed(self.device):
+            attributes = [model_identity(self.model, weights=False)]
+            if attributes != self._attributes:
+                self.graphs.clear()
+            self._attributes = attributes
+
+    def _updates_until_due(self) -> int:
+        """Return the updates up to the next log line, checkpoint or validation."""
+        settings = self.settings
+        periods = settings.log_every, settings.checkpoint_every, settings.validate_every
+        return min(settings.steps - self.step, *(each - self.step % each for each in periods))
+
+    # Validation
+
+    def _validation_is_due(self) -> bool:
+        if self._validated_at == self.step:
+            return False
+        if self.step == self.settings.steps:
+            return True
+        if self.step == 0:  # the initial head takes part in the selection of a fine-tuned one
+            return self.settings.method == "finetune"
+        return self.step % self.settings.validate_every == 0
+
+    def _validate_and_select(self, followers: Sequence["Trainer"], stop: StopRequest) -> None:
+        group = [self, *followers]
+        for trainer in group:
+            trainer.save(LAST)  # first, so that a long validation can be cut short at no cost
+        with stop.at_once(), contextlib.ExitStack() as stack:
+            for trainer in group:
+                stack.enter_context(trainer.optimizer.averaged())
+            results = self.validate(followers)
+
+        lines = []
+        for trainer, figures in zip(group, results, strict=True):
+            trainer._validated_at = self.step
+            score = trainer.validator.selection_score(figures)
+            if trainer.best is None or score > trainer.best["merit"]:
+                trainer.best = Best(step=self.step, merit=score)
+                distributed.on_first(trainer.folder.drop_report)
+                trainer.save(BEST)
+            lines.append(trainer._log({f"validation_{k}": v for k, v in figures.items()}))
+            trainer.save(LAST)
+        for trainer, line in zip(group, lines, strict=True):
+            trainer._tell(line)
+
+    def validate(self, followers: Sequence["Trainer"] = ()) -> list[dict[str, float]]:
+        """Return the validation figures of the model as it is, and then of each follower's."""
+        models = [trainer.model for trainer in (self, *followers)]
+        for model in models:
+            distributed.share(model.buffers())
+        size = self.memory.micro_batch
+        has_freed = False
+        while True:
+            try:
+                with evaluating(nn.ModuleList(models)), self._seeded(0), self.setup.precision:
+                    sums = self.validator.sums(models, self.kernels, size)
+                return [self.validator.figures(row) for row in distributed.add_up(sums).tolist()]
+            except torch.OutOfMemoryError:
+                if has_freed and size == 1:
+                    raise
+            # The first retry only drops the graphs, and each later one halves the batch.
+            if has_freed:
+                size = (size + 1) // 2
+            self._free_graphs()
+            has_freed = True
+
+    def _score_best_again(self) -> None:
+        """Score a resumed run's best checkpoint anew, if its score is from other data."""
+        record = self.setup.record
+        if not (record and self.best) or record.validation_sha256 == self.setup.validation_sha256:
+            return
+        self.best = None
+        if distributed.on_first((self.folder.path / BEST).exists):
+            step = self._load(BEST, ema=True).step
+            try:
+                (figures,) = self.validate()
+            finally:
+                self._load(LAST, ema=False)
+            self.best = Best(step=step, merit=self.validator.selection_score(figures))
+        if self.best is None or record.validation_sha256 is not None:
+            self._validated_at = None
+
+    # Checkpoints
+
+    def save(self, name: str) -> None:
+        """Write BEST, or LAST with all that resuming needs."""
+        sections = {"ema": self.optimizer.ema_state_dict()}
+        if name == LAST:
+            sections["optimizer"] = self.optimizer.state_dict()
+            sections["slots"] = self.slots.state_dict()
+        if not all(weight.isfinite().all() for weight in self.optimizer.weights.values()):
             raise DivergedError(f"the weights turned non-finite in update {self.step}")
-        run = {
-            "step": self.step,
-            "validated_at": self.validated_at,
-            "best": self.best,
-            "data_sha256": self.setup.digest,
-            "validation_sha256": self._validation_digest,
-            "wandb_id": self.wandb_id,
-            "task": tasks.name_of(self.setup.task),
-            "backend": backend_of(self.settings.backend),
-            "kernels": self.settings.backend,
-            "footprint": dataclasses.asdict(self.stepper.update.footprint),
-            "settings": stored_form(self._asked),
-        }
-        distributed.on_first(lambda: own.write(path, self.model, sections, {"run": run}))
-        self.saved_at = self.step if resumable else self.saved_at
+        setup = self.setup
+        attributes = setup.attributes_sha256[:1]
+        if attributes:
+            attributes.append(model_identity(self.model, weights=False))
+        record = RunRecord(
+            settings=self.settings.stored(),
+            step=self.step,
+            validated_at=self._validated_at,
+            best=self.best,
+            task=tasks.name_of(setup.task),
+            backend=self.backend,
+            kernels=str(self.kernels),
+            footprint=dataclasses.asdict(self.memory),
+            wandb_id=self._wandb_id,
+            data_sha256=setup.data_sha256,
+            validation_sha256=setup.validation_sha256,
+            base_sha256=setup.base_sha256,
+            attributes_sha256=attributes,
+        )
+        path = self.folder.path / name
+        run = dataclasses.asdict(record)
+        distributed.on_first(lambda: write_checkpoint(path, self.model, sections=sections, run=run))
+        if name == LAST:
+            self._is_saved = True
+            distributed.on_first(self.folder.take_over)
 
-    def _restore(self, sections: own.Sections, header: dict[str, Any]) -> None:
-        run = header["run"]
-        self.saved_at, self.wandb_id = run["step"], run.get("wandb_id")
-        is_other = run.get("validation_sha256") != self._validation_digest
-        self.best_is_stale = is_other and run["best"] is not None
-        self.step, self.validated_at, self.best = run["step"], run["validated_at"], run["best"]
-        if "validation_sha256" in run and is_other:
-            self.validated_at = None
-        self.updater.load(sections.get("optimizer", {}), sections.get("ema"))
-        self.updater.number.fill_(self.step)
-        self.slots.restore(sections["slots"], like=self.setup.train.samples[0].state)
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        record = RunRecord.of(checkpoint)
+        sections = checkpoint.sections
+        self.step = record.step
+        self.best = record.best
+        self._validated_at = record.validated_at
+        self._wandb_id = record.wandb_id or self._wandb_id
+        self._is_saved = True
+        self.optimizer.load_state_dict(sections.get("optimizer", {}), sections.get("ema"))
+        self.optimizer.count.fill_(self.step)
+        self.slots.load_state_dict(sections["slots"], like=self.setup.train.samples[0].state)
+
+    def _load(self, name: str, *, ema: bool) -> RunRecord:
+        """Put the weights of one of the run's checkpoints into the model. Returns its record."""
+        checkpoint = distributed.on_first(lambda: read_checkpoint(self.folder.path / name))
+        provenance = provenance_of(self.model)
+        fill_model(self.model, checkpoint, ema=ema)
+        set_provenance(self.model, provenance)
+        torch.clear_autocast_cache()
+        return RunRecord.of(checkpoint)
+
+
+@contextlib.contextmanager
+def _keeping_modes(model: nn.Module) -> Iterator[None]:
+    """Undo a callback's model.eval(), which would switch off dropout for the rest of the run."""
+    modes = {module: module.training for module in model.modules()}
+    yield
+    for module, training in modes.items():
+        module.training = training

@@ -10,31 +10,29 @@ import torch
 
 import imr_fast
 from imr_fast import distributed
-from imr_fast.core.answers import Answers
-from imr_fast.core.task import stablemax_scores
+from imr_fast.core.task import LabelledBatch, stablemax_scores
 from imr_fast.data.dataset import DataSet, Part
 from imr_fast.data.hashing import seeds_for
-from imr_fast.evaluation.fitting import Fit
+from imr_fast.evaluation.preflight import Compatible
 from imr_fast.tasks.mazes.task import Pixels
-from imr_fast.tasks.sudoku.grids import is_solution
-from imr_fast.training.methods import progressive_depths
-from imr_fast.training.optimizers import rate_factor
-from imr_fast.training.queues import outer_step_limits
-from imr_fast.training.resolve import resolve
-from imr_fast.training.sampler import Sampler, Stream
-from imr_fast.training.setup import set_up
-from imr_fast.training.supplied import Supplied
-from imr_fast.training.trainer import Trainer
-from imr_fast.training.updater import Updater
-from imr_fast.training.validation import validation_window
-from tests.helpers import TINY, assert_same, python
+from imr_fast.tasks.sudoku.task import are_solutions
+from imr_fast.training.algorithms import (
+    outer_step_limits,
+    progressive_depths,
+    task_losses,
+    validation_window,
+)
+from imr_fast.training.data import Sampler, Stream
+from imr_fast.training.optim import FlatOptimizer, lr_factor
+from imr_fast.training.presets import resolve
+from tests.helpers import assert_same, python
+from tests.training.runs import TINY, setup_of, trainer_of
 
 DT = {"preset": "dt-imr", "data": "dt-mazes:size=5", "width": 4, "depth": 3, "grad_steps": 3}
 
 
 def trainer(**changes):
-    settings = resolve({**TINY, "precision": "float64", "backend": "reference", **changes})
-    return Trainer(settings, set_up(settings, Supplied(), torch.device("cpu")))
+    return trainer_of({**TINY, "precision": "float64", "backend": "reference", **changes})
 
 
 def test_adam_atan2():
@@ -51,7 +49,7 @@ def test_adam_atan2():
 
 
 def test_warm_up_the_prefix_and_the_ema():
-    assert [rate_factor(resolve({"preset": "maze-imr"}), t) for t in (1, 1000, 2000, 10**5)] == [
+    assert [lr_factor(resolve({"preset": "maze-imr"}), t) for t in (1, 1000, 2000, 10**5)] == [
         1 / 2000,
         0.5,
         1,
@@ -62,10 +60,10 @@ def test_warm_up_the_prefix_and_the_ema():
     head = run.model.head.detach().clone()
     run.advance()
     torch.testing.assert_close(
-        run.model.prefix, 2 * (1 - 0.1) - 0.1 * run.updater.gradients["prefix"].sign()
+        run.model.prefix, 2 * (1 - 0.1) - 0.1 * run.optimizer.gradients["prefix"].sign()
     )
     trained, prefix = run.model.head.detach().clone(), run.model.prefix.detach().clone()
-    with run.averaged():
+    with run.optimizer.averaged():
         torch.testing.assert_close(run.model.head, 0.75 * head + 0.25 * trained)
         assert torch.equal(run.model.prefix, prefix)
     assert torch.equal(run.model.head, trained) and not torch.equal(head, trained)
@@ -78,12 +76,11 @@ def test_stablemax_and_how_cells_are_weighted():
     assert torch.autograd.gradcheck(stablemax_scores, logits.double(), atol=1e-4)
 
     target = torch.tensor([[0, -1], [0, 1]])  # each example counts alike
-    task = imr_fast.Task()
-    task._stablemax = True
-    loss = Answers(task, target, target).loss(logits.expand(2, 2, 4)).sum()
+    batch = LabelledBatch(imr_fast.Task(), target, target)
+    loss = task_losses(batch, logits.expand(2, 2, 4), resolve({"loss": "stablemax"})).sum()
     assert loss.item() == pytest.approx(-math.log(3 / 6.5) * 1.5 - math.log(1 / 6.5) * 0.5)
     image = torch.tensor([0.0, 1.0, 1.0]).expand(1, 3, 1, 3)  # and each open pixel
-    loss = Answers(Pixels(), image, torch.zeros(1, 1, 3).long()).loss(torch.zeros(1, 2, 1, 3))
+    loss = LabelledBatch(Pixels(), image, torch.zeros(1, 1, 3).long()).loss(torch.zeros(1, 2, 1, 3))
     assert loss.item() == pytest.approx(2 * math.log(2))
 
 
@@ -106,13 +103,14 @@ def test_the_halting_rule():
 def test_slots_carry_their_states_until_they_are_refilled(monkeypatch):
     run = trainer(batch=3, lr=0, prefix_lr=0, noise=0)
     limits = np.array([[9, 9, 9], [9, 0, 9]])
-    monkeypatch.setattr("imr_fast.training.queues.outer_step_limits", lambda *_: limits)
+    monkeypatch.setattr("imr_fast.training.algorithms.outer_step_limits", lambda *_: limits)
     before = run.slots.examples()[0]
-    figures = run.advance()
-    run.slots.queue.fill(run.slots.known_finished, 1)
+    run.advance()
+    run.slots.prefetch(1)
     x, carried = run.slots.examples()[0], [part.clone() for part in run.slots.state]
     assert (x == before).all(1).tolist() == [True, False, True]
     assert run.slots.outer_steps.tolist() == [1, 0, 1]
+    figures = dict(zip(run.figures.names, run.figures.sums.tolist(), strict=True))
     assert (figures["ended"], figures["outer_steps"]) == (1, 1)
     run.advance()
     options = {
@@ -129,11 +127,11 @@ def test_a_slot_gets_its_own_places_of_the_sequence_however_far_ahead_they_are_d
     run = trainer(batch=3, replace_probability=0.7)
     sampler, slots = Sampler(run.model, run.setup.train, run.settings), run.slots
     for count in (1, 16, 16, 3, 16, 16):
-        slots.queue.fill(slots.known_finished, 2 * slots.queue.stretch)
+        slots.prefetch(2 * slots.stretch)
         places = (3 * slots.known_finished + np.arange(3)).tolist()
         torch.testing.assert_close(slots.examples(), sampler.draw(places))
         run.advance(count)
-    assert slots.known_finished.min() > 2 * slots.queue.stretch
+    assert slots.known_finished.min() > 2 * slots.stretch
 
 
 @pytest.mark.parametrize(
@@ -144,28 +142,35 @@ def test_the_flat_optimizers_equal_torchs_and_skip_what_the_loss_does_not_reach(
     settings = resolve({"optimizer": name, "lr": 0.1, "weight_decay": 0.3, "clip": 2.0, "ema": 0.5})
     model = torch.nn.ParameterList([torch.randn(3, 2), torch.randn(()), torch.randn(2) * 1j])
     twin = copy.deepcopy(model)
-    updater, theirs = Updater(model, settings), kind(twin[:2], 0.1, (0.9, 0.95), weight_decay=0.3)
+    optimizer, theirs = (
+        FlatOptimizer(model, settings),
+        kind(twin[:2], 0.1, (0.9, 0.95), weight_decay=0.3),
+    )
     for step in range(6):
         losses = [sum(w.sin().sum() for w in each[: 1 + step % 2]) for each in (model, twin)]
-        updater.clear(), updater.backward(losses[0]), updater.step(torch.tensor([1.0]))
+        optimizer.zero_grad(), optimizer.backward(losses[0]), optimizer.step(torch.tensor([1.0]))
         theirs.zero_grad(), losses[1].backward()
         torch.nn.utils.clip_grad_norm_(twin.parameters(), 2.0), theirs.step()
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     moments = {f"{i}/{k}": v for i in range(2) for k, v in theirs.state[twin[i]].items()}
-    torch.testing.assert_close(updater.moments(), moments, check_dtype=False)
+    torch.testing.assert_close(optimizer.state_dict(), moments, check_dtype=False)
 
-    before = copy.deepcopy([model.state_dict(), updater.moments(), updater.ema])
+    before = copy.deepcopy([model.state_dict(), optimizer.state_dict(), optimizer.ema])
     for factor in (torch.nan, 1.0):
-        updater.clear(), updater.backward(factor * model[0].sum()), updater.step(torch.ones(1))
-    after = [model.state_dict(), updater.moments(), updater.ema]
+        (
+            optimizer.zero_grad(),
+            optimizer.backward(factor * model[0].sum()),
+            optimizer.step(torch.ones(1)),
+        )
+    after = [model.state_dict(), optimizer.state_dict(), optimizer.ema]
     torch.testing.assert_close(after, before, rtol=0, atol=0)
-    assert updater.failed_at == 7
+    assert optimizer.failed_at == 7
 
 
 def test_the_projection_rests_while_no_example_is_new():
     run = trainer(**DT, replace_probability=0.0, weight_decay=0.1)
     run.advance(4)
-    moments = run.updater.moments()
+    moments = run.optimizer.state_dict()
     assert (moments["projection.weight/step"], moments["recall.weight/step"]) == (2, 4)
 
 
@@ -185,7 +190,7 @@ def test_the_loss_of_deep_supervision():
     (torch.nn.functional.cross_entropy(out.last_logits.mT, target) + 0.5 * halting).backward()
     truth = {name: weight.grad for name, weight in run.model.named_parameters()}
     run.advance()
-    assert_same(run.updater.gradients, truth, 1e-12)
+    assert_same(run.optimizer.gradients, truth, 1e-12)
 
 
 @pytest.mark.parametrize(
@@ -200,9 +205,10 @@ def test_the_loss_of_deep_supervision():
 def test_the_averaging_windows(preset, readout, training, validation):
     settings = resolve({"preset": preset, "readout": readout, "init": "model"})
     clock = imr_fast.ImR(lambda s, x: s + 1, lambda s: s)
-    windows = settings.averaging(settings.depth, settings.burn_in), validation_window(settings)
-    for options, (first, last) in zip(windows, (training, validation), strict=True):
-        out = clock(None, torch.zeros(1), **options)
+    depth = settings.depth
+    windows = (depth, settings.burn_in_for(depth, settings.burn_in)), validation_window(settings)
+    for (depth, burn_in), (first, last) in zip(windows, (training, validation), strict=True):
+        out = clock(None, torch.zeros(1), depth=depth, burn_in=burn_in)
         assert (out.mean_logits, out.last_logits) == ((first + last) / 2, last)
 
 
@@ -213,24 +219,24 @@ def test_progressive_training_draws_n_and_k():
 
 @pytest.mark.parametrize("depths", [(0, 2), (3, 1), (6, 1)])
 def test_the_progressive_loss_in_segments(monkeypatch, depths):
-    monkeypatch.setattr("imr_fast.training.methods.progressive_depths", lambda *_: depths)
+    monkeypatch.setattr("imr_fast.training.algorithms.progressive_depths", lambda *_: depths)
     changes = {"preset": "dt-progressive", "depth": 7, "progressive_weight": 0.3, "micro_batch": 4}
     run, (n, k) = trainer(**DT | changes), depths
     x, target = run.slots.examples()
-    answers = Answers(Pixels(), x, target)
+    answers = LabelledBatch(Pixels(), x, target)
     for share, depth, grad_steps in ((0.7, 7, 7), (0.3, n + k, k)):
         logits = run.model(x, depth=depth, grad_steps=grad_steps, backend="reference").last_logits
         (share * answers.loss(logits).sum() / answers.weight.sum()).backward()
     truth = {name: weight.grad for name, weight in run.model.named_parameters()}
     run.advance()
-    assert_same(run.updater.gradients, truth, 1e-12)
+    assert_same(run.optimizer.gradients, truth, 1e-12)
 
 
 def test_an_epoch_takes_one_member_of_each_group():
     rows = np.arange(9)[:, None]
     data = DataSet("groups", None, 9, [Part(rows, rows, groups=np.array([0, 3, 6, 9]))])
     drawn = (
-        Sampler(None, Fit(data, imr_fast.Task(), [], 9, True), resolve({}))
+        Sampler(None, Compatible(data, imr_fast.Task(), [], 9, True), resolve({}))
         .draw(list(range(90)))[0]
         .view(30, 3)
     )
@@ -240,11 +246,9 @@ def test_an_epoch_takes_one_member_of_each_group():
 
 def test_augmented_sudoku_stays_solved():
     settings = resolve({**TINY, "data": "sudoku:size=6", "train_examples": 1})
-    x, target = Sampler(
-        None, set_up(settings, Supplied(), torch.device("cpu")).train, settings
-    ).draw(list(range(20)))
+    x, target = Sampler(None, setup_of(settings.stored()).train, settings).draw(list(range(20)))
     assert len(x.unique(dim=0)) == 20
-    assert all(is_solution(a.numpy() - 1, b.numpy() - 1) for a, b in zip(x, target, strict=True))
+    assert are_solutions(x.numpy() - 1, target.numpy() - 1).all()
 
 
 CASES = [{"replace_probability": 0.4}, DT, DT | {"preset": "dt-progressive"}]
@@ -253,7 +257,7 @@ CASES = [{"replace_probability": 0.4}, DT, DT | {"preset": "dt-progressive"}]
 def third_gradient(case, **changes):
     run = trainer(**case, batch=5, **changes)
     run.advance(3)
-    return {name: value.clone() for name, value in run.updater.gradients.items() if value.any()}
+    return {name: value.clone() for name, value in run.optimizer.gradients.items() if value.any()}
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -2,17 +2,19 @@
 
 import json
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 
 import imr_fast
-from imr_fast.checkpoints import own
-from imr_fast.kernels.backends import FallbackWarning
-from imr_fast.training import footprint
+from imr_fast import startup
+from imr_fast.kernels import FallbackWarning, graphs
+from imr_fast.training import memory as planning
 from tests import outside, recording
-from tests.helpers import TINY, flags, lively_dt
+from tests.helpers import flags, lively_dt
+from tests.training.runs import TINY, last, logged
 
 PLAIN = TINY | {"backend": "reference", "log_every": 5, "steps": 12, "ema": 0.9, "clip": 1.0}
 DT = PLAIN | {"preset": "dt-imr", "data": "dt-mazes:size=5", "width": 4, "depth": 3, "batch": 2}
@@ -31,18 +33,15 @@ def lines(folder):
     return [line for line in found if "task_loss" in line]
 
 
-def stored(folder):
-    return own.read(Path(folder, "last.safetensors"))
-
-
 def own_run(model, **settings):
     data, usual = outside.running_maxima(40), {"batch": 6, "steps": 9, "evaluate": False}
+    usual["decay_steps"] = 1500
     return imr_fast.run_training(model=model, data=data, **usual | {"device": "cpu"} | settings)
 
 
 def assert_same_runs(device, *folders):
     tolerance = {"rtol": 0, "atol": 0} if device == "cpu" else {"rtol": 1e-5, "atol": 1e-7}
-    torch.testing.assert_close(*(stored(folder)[0] for folder in folders), **tolerance)
+    torch.testing.assert_close(*(last(folder).sections for folder in folders), **tolerance)
     ours, theirs = ([line["task_loss"] for line in lines(folder)] for folder in folders)
     assert ours == pytest.approx(theirs, rel=tolerance["rtol"], abs=0)
 
@@ -91,7 +90,6 @@ class Troubled(outside.Step):
     def forward(self, state, x):
         if self.trouble == "counter" and self.training:
             self.calls += 1
-            x = x * (1 + self.calls // 20)
         elif self.trouble == "read":
             x = x / x.abs().max().item()
         elif self.trouble == "memory" and len(x) > 3:
@@ -106,15 +104,67 @@ def troubled(trouble):
     return module.double()
 
 
-@pytest.mark.parametrize(
-    ("trouble", "reason"), [("read", "reads a tensor's value"), ("counter", "model.step.calls")]
-)
-def test_a_planted_read_or_counter_is_caught(graphed, trouble, reason):
-    with pytest.warns(FallbackWarning, match=reason) as caught:
-        own_run(troubled(trouble), out="graphs", device=graphed.device)
-    own_run(troubled(trouble), out="eager", device=graphed.device, cuda_graph=False)
+def test_an_update_that_cannot_be_captured_runs_eagerly(graphed):
+    with pytest.warns(FallbackWarning, match="training without a CUDA graph") as caught:
+        own_run(troubled("read"), out="graphs", device=graphed.device, cuda_graph=True)
+    own_run(troubled("read"), out="eager", device=graphed.device)
     assert_same_runs(graphed.device, "graphs", "eager")
     assert len(caught) == 1 and not graphed.replays
+
+
+def test_a_users_code_is_graphed_only_if_that_is_asked_for(graphed):
+    model = troubled("counter")
+    own_run(model, device=graphed.device, depth=1, grad_steps=1, lean=False)
+    assert model.step.calls == 9
+
+    class Mine(imr_fast.Task):
+        pass
+
+    settings = PLAIN | {"device": graphed.device, "steps": 5}
+    imr_fast.run_training(settings, task=Mine())
+    assert not graphed.captures
+    own_run(outside.module(cuda_graph=True), device=graphed.device, cuda_graph=False, outer_steps=1)
+    assert not graphed.captures
+    own_run(outside.module(cuda_graph=True), device=graphed.device)
+    assert graphed.captures
+
+
+@pytest.mark.parametrize("room", [6, 2])
+def test_validation_that_runs_out_of_memory_drops_the_graphs_and_goes_on(
+    graphed, monkeypatch, room
+):
+    """The card is full while an update's graph lives, and then holds `room` examples."""
+    alive, capture, forward = weakref.WeakSet(), graphs.capture, outside.Step.forward
+
+    def captured(*arguments, **options):
+        graph = capture(*arguments, **options)
+        alive.add(graph)
+        return graph
+
+    def crowded(step, state, x):
+        is_probe = Path("run").exists() and not Path("run/last.safetensors").exists()
+        if not (step.training or is_probe) and (alive or len(x) > room):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return forward(step, state, x)
+
+    settings = {"validate_every": 6, "steps": 12, "device": graphed.device}
+    own_run(troubled(None), out="eager", **settings)
+    monkeypatch.setattr(graphs, "capture", captured)
+    monkeypatch.setattr(outside.Step, "forward", crowded)
+    settings |= {"evaluate": room == 6, "test_examples": 2, "test_depth": 2}
+    monkeypatch.setattr("imr_fast.reports.write.write_page", lambda *_: None)
+    own_run(troubled(None), out="run", cuda_graph=True, **settings)
+    assert graphed.captures == 2 and not alive
+    assert_same_runs(graphed.device, "run", "eager")
+    assert logged("run", "validation_loss") == pytest.approx(logged("eager", "validation_loss"))
+
+
+def test_the_kernels_are_told_how_much_work_is_left(monkeypatch):
+    jobs, job = [], startup.job
+    imr_fast.run_training(PLAIN, steps=2, out="run")
+    monkeypatch.setattr(startup, "job", lambda **size: jobs.append(size) or job(**size))
+    imr_fast.run_training(resume=True, steps=5, out="run")
+    assert jobs[0] == {"examples": 3 * 6, "depth": 3, "batch": 6}
 
 
 def test_an_attribute_that_changes_between_log_lines_is_seen(graphed):
@@ -163,9 +213,10 @@ def test_a_batch_that_does_not_fit_is_split_and_resumed_alike():
         "6 examples at a time, with activations recomputed",
         "3 examples at a time, with activations recomputed",
     ]
-    own_run(troubled(None), out="split", resume=True)
+    own_run(troubled("memory"), out="split", resume=True, progress=listen)
+    assert sum("memory with" in note for note in notes) == 2
     own_run(troubled(None), out="asked", lean=True, micro_batch=3)
-    torch.testing.assert_close(stored("split")[0], stored("asked")[0], rtol=0, atol=0)
+    torch.testing.assert_close(last("split").sections, last("asked").sections, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -181,8 +232,8 @@ def test_a_batch_that_does_not_fit_is_split_and_resumed_alike():
 def test_activations_are_kept_where_they_fit(
     command, monkeypatch, memory, arguments, lean, is_split
 ):
-    monkeypatch.setattr(footprint, "memory_of", lambda _: memory)
+    monkeypatch.setattr(planning, "memory_of", lambda _: memory)
     settings = DT | {"grad_steps": 8, "depth": 8, "batch": 4, "steps": 1}
     command("train", *flags(settings), *arguments, "--out", "run")
-    chosen = stored("run")[1]["run"]["footprint"]
+    chosen = last("run").run["footprint"]
     assert (chosen["lean"], chosen["micro_batch"] < 4) == (lean, is_split)

@@ -12,9 +12,11 @@ import pytest
 import torch
 
 import imr_fast
-from imr_fast.checkpoints import own
-from imr_fast.training import heads, methods
+from imr_fast.checkpoints.format import read_checkpoint
+from imr_fast.training import trainer
+from imr_fast.training.finetune import tune_heads
 from tests.helpers import DT32, ROOT, TINY, flags
+from tests.training.runs import last
 
 SHORT = {
     "depth": 4,
@@ -37,15 +39,15 @@ SHORT = {
 def no_pictures(request, monkeypatch):
     """They take most of the time."""
     if "tables_2_and_7" not in request.node.name:
-        monkeypatch.setattr("imr_fast.reports.folder.write_page", lambda *_: None)
+        monkeypatch.setattr("imr_fast.reports.write.write_page", lambda *_: None)
         monkeypatch.setattr("imr_fast.reports.plots.accuracy_plots", lambda _: {})
 
 
 def assert_same_run(folder, other):
     for name in ("best", "last"):
-        found, truth = (own.read(Path(f, f"{name}.safetensors")) for f in (folder, other))
-        torch.testing.assert_close(found[0], truth[0], atol=1e-6, rtol=1e-4)
-        assert found[1]["run"]["step"] == truth[1]["run"]["step"]
+        found, truth = (read_checkpoint(Path(f, f"{name}.safetensors")) for f in (folder, other))
+        torch.testing.assert_close(found.sections, truth.sections, atol=1e-6, rtol=1e-4)
+        assert found.run["step"] == truth.run["step"]
     found, truth = (json.loads(Path(f, "eval/report.json").read_text()) for f in (folder, other))
     assert all(found[key] == truth[key] for key in ("cell_accuracy", "stability", "seed"))
     assert found["loss"]["mean"] == pytest.approx(truth["loss"]["mean"], rel=1e-3)
@@ -53,9 +55,9 @@ def assert_same_run(folder, other):
 
 @pytest.mark.parametrize("model", ["sudoku-small", "dt-maze-small"])
 def test_each_head_is_that_of_its_own_command(command, monkeypatch, model):
-    rollouts, unroll = [], methods.Update.unroll
+    rollouts, inner_loop = [], trainer.inner_loop
     monkeypatch.setattr(
-        methods.Update, "unroll", lambda *given: rollouts.append(1) or unroll(*given)
+        trainer, "inner_loop", lambda *a, **k: rollouts.append(1) or inner_loop(*a, **k)
     )
     several = "--readouts", "last", "mean", "--seeds", 0, 1
     printed = command("finetune", model, *several, *flags(SHORT), "--out", "all")
@@ -65,7 +67,7 @@ def test_each_head_is_that_of_its_own_command(command, monkeypatch, model):
         one = {"readout": readout, "seed": seed, "out": f"{readout}-{seed}"}
         command("finetune", model, *flags(SHORT | one))
         assert_same_run(f"all/{readout}-{seed}", one["out"])
-    first, second = (own.read(Path(f"all/mean-{seed}/last.safetensors"))[0] for seed in (0, 1))
+    first, second = (last(f"all/mean-{seed}").sections for seed in (0, 1))
     assert any(not torch.equal(w, second["model"][name]) for name, w in first["model"].items())
 
 
@@ -73,7 +75,9 @@ def test_each_head_is_that_of_its_own_command(command, monkeypatch, model):
 def test_shared_rollouts_under_graphs(graphed):
     called = SHORT | {"preset": "sudoku-finetune", "init": "sudoku-small", "device": graphed.device}
     called |= {"steps": 8, "validate_every": 8, "precision": "float32", "backend": "reference"}
-    heads.tune_heads(None, called | {"out": "all"}, ["mean", "last"], None, lambda *_: None)
+    tune_heads(
+        called | {"out": "all"}, {}, readouts=["mean", "last"], seeds=None, progress=lambda *_: None
+    )
     assert graphed.replays
     graphed.off()
     imr_fast.run_training(called, readout="last", out="alone")
@@ -84,7 +88,7 @@ def test_heads_go_on_after_an_interruption():
     called = SHORT | {"preset": "sudoku-finetune", "init": "sudoku-small", "log_every": 1}
 
     def tune(listen=lambda *_: None, **more):
-        heads.tune_heads(None, called | more, ["mean", "last"], [0, 1], listen)
+        tune_heads(called | more, {}, readouts=["mean", "last"], seeds=[0, 1], progress=listen)
 
     def stop(stage, done, total, figures):
         if done == 2 and "task_loss" in figures:

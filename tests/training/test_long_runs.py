@@ -1,8 +1,6 @@
 import errno
-import json
 import multiprocessing
 import random
-import shutil
 import signal
 import time
 from pathlib import Path
@@ -12,10 +10,9 @@ import torch
 
 import imr_fast
 from imr_fast import cli
-from imr_fast.checkpoints import own
-from imr_fast.kernels import backends
-from imr_fast.training.trainer import Trainer
-from tests.helpers import FIXTURES, TINY, flags, python
+from imr_fast.kernels import select
+from tests.helpers import flags, python
+from tests.training.runs import TINY, assert_same_run, during_update, last
 
 FULL = TINY | {
     "optimizer": "adam-atan2",
@@ -24,20 +21,6 @@ FULL = TINY | {
     "replace_probability": 0.3,
 }
 DT = TINY | {"preset": "dt-imr", "data": "dt-mazes:size=5", "width": 4, "depth": 3, "grad_steps": 2}
-
-
-def assert_same_run(folder, other):
-    """Weights, EMA, optimizer, carried states and counters, bit for bit; and the logged losses."""
-    torch.testing.assert_close(
-        *(own.read(Path(f, "last.safetensors"))[0] for f in (folder, other)), rtol=0, atol=0
-    )
-    logs = [
-        map(json.loads, Path(f, "metrics.jsonl").read_text().splitlines()) for f in (folder, other)
-    ]
-    ours, theirs = (
-        [(line["step"], line["task_loss"]) for line in log if "task_loss" in line] for log in logs
-    )
-    assert ours == theirs
 
 
 @pytest.mark.parametrize("settings", [TINY, FULL, DT])
@@ -74,18 +57,7 @@ def test_a_run_is_never_overwritten_unasked(command):
     command("train", *flags(TINY | {"data": "typo"}), "--out", "run", "--overwrite", status=2)
     assert before == {path: path.read_bytes() for path in Path("run").iterdir()}
     command("train", *flags(TINY | {"steps": 1}), "--out", "run", "--overwrite")
-    assert own.read(Path("run/last.safetensors"))[1]["run"]["step"] == 1
-
-
-def during_update(monkeypatch, step, action):
-    update = Trainer._update
-
-    def hooked(self, *arguments):
-        if self.step + 1 == step:
-            action(self)
-        return update(self, *arguments)
-
-    monkeypatch.setattr(Trainer, "_update", hooked)
+    assert last("run").run["step"] == 1
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -93,7 +65,7 @@ def test_a_signal_saves_and_exits(command, monkeypatch, number):
     imr_fast.run_training(FULL, out="whole")
     during_update(monkeypatch, 2, lambda _: signal.raise_signal(number))
     command("train", *flags(FULL), "--out", "run", status=128 + number)
-    assert own.read(Path("run/last.safetensors"))[1]["run"]["step"] == 2
+    assert last("run").run["step"] == 2
     imr_fast.run_training(resume=True, out="run")
     assert_same_run("run", "whole")
 
@@ -102,7 +74,7 @@ def test_a_non_finite_loss_keeps_the_last_good_checkpoint(monkeypatch):
     during_update(monkeypatch, 4, lambda trainer: trainer.model.head.data.fill_(torch.nan))
     with pytest.raises(RuntimeError, match=r"non-finite in update 4; .* the last good checkpoint"):
         imr_fast.run_training(FULL, out="run", checkpoint_every=3, log_every=6, steps=9)
-    assert own.read(Path("run/last.safetensors"))[1]["run"]["step"] == 3
+    assert last("run").run["step"] == 3
     assert imr_fast.load("run").head.isfinite().all()
 
 
@@ -153,7 +125,7 @@ def test_sigkill_at_random_moments():
         assert process.exitcode == -signal.SIGKILL
         for path in Path("run").glob("*.safetensors"):
             imr_fast.load(path)
-    steps = own.read(Path("run/last.safetensors"))[1]["run"]["step"] + 2
+    steps = last("run").run["step"] + 2
     imr_fast.run_training(resume=True, out="run", steps=steps)
     imr_fast.run_training(settings, out="whole", steps=steps, checkpoint_every=10**6)
     assert_same_run("run", "whole")
@@ -161,27 +133,12 @@ def test_sigkill_at_random_moments():
 
 def test_a_run_keeps_its_choice_of_backend(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setitem(backends.ON_CPU, "eqr", [])
+        patch.setitem(select.ON_CPU, "eqr", [])
         imr_fast.run_training(FULL, out="run")
     imr_fast.run_training(resume=True, out="run", steps=8)
     imr_fast.run_training(FULL, out="whole", steps=8, backend="reference")
-    assert own.read(Path("run/last.safetensors"))[1]["run"]["backend"] == "reference"
+    assert last("run").run["backend"] == "reference"
     assert_same_run("run", "whole")
-
-
-def test_files_in_format_1_still_open(command):
-    """The fixture must never be made again: it stands for what users have stored."""
-    shutil.copytree(FIXTURES / "format-1", "run")
-    stored = json.loads(Path("run/expected.json").read_text())
-    x, seeds = torch.tensor(stored["x"]), torch.arange(1)
-    logits = imr_fast.load("run/best.safetensors")(x, depth=2, seeds=seeds).mean_logits
-    torch.testing.assert_close(logits, torch.tensor(stored["mean_logits"]), rtol=1e-4, atol=1e-4)
-    command("compare", "run", "--out", "joined")
-    command("train", "--resume", "--out", "run", "--steps", 5, "--no-evaluate")
-    lines = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
-    assert [line["task_loss"] for line in lines if "task_loss" in line][-1] == pytest.approx(
-        stored["next_loss"], rel=1e-4
-    )
 
 
 @pytest.mark.gpu

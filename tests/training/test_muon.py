@@ -4,18 +4,17 @@ import pytest
 import torch
 
 import imr_fast
-from imr_fast.checkpoints import own
-from imr_fast.training.muon import matrices_of
-from imr_fast.training.settings import Settings
-from imr_fast.training.updater import Updater
-from tests.helpers import TINY, error, small_eqr
+from imr_fast.training.config import Settings
+from imr_fast.training.optim import FlatOptimizer, muon_matrices
+from tests.helpers import error, small_eqr
+from tests.training.runs import TINY, assert_same_run
 
 
 def test_against_torchs_muon_and_adamw():
     model = small_eqr(prefix=0)
     theirs, start = copy.deepcopy(model), copy.deepcopy(model)
     settings = Settings(optimizer="muon", lr=0.01, weight_decay=0.2, ema=None, muon_decay=0.3)
-    updater, matrices = Updater(model, settings), list(theirs.layers.parameters())
+    flat, matrices = FlatOptimizer(model, settings), list(theirs.layers.parameters())
     others = [weight for weight in theirs.parameters() if weight not in set(matrices)]
     optimizers = [
         torch.optim.Muon(matrices, lr=0.02, momentum=0.9, weight_decay=0.3),
@@ -25,9 +24,9 @@ def test_against_torchs_muon_and_adamw():
         for weight in theirs.parameters():
             weight.grad = torch.randn_like(weight)
         pairs = zip(model.parameters(), theirs.parameters(), strict=True)
-        updater.clear()
-        updater.backward(sum((ours * other.grad).sum() for ours, other in pairs))
-        updater.step(torch.ones(1, dtype=torch.float64))
+        flat.zero_grad()
+        flat.backward(sum((ours * other.grad).sum() for ours, other in pairs))
+        flat.step(torch.ones(1, dtype=torch.float64))
         for optimizer in optimizers:
             optimizer.step()
     for ours, other, first in zip(*(m.parameters() for m in (model, theirs, start)), strict=True):
@@ -35,19 +34,18 @@ def test_against_torchs_muon_and_adamw():
         assert error(ours - first, other - first) < (0.03 if other in set(matrices) else 1e-4)
 
 
-def test_which_weights_are_matrices_of_the_block():
+def test_which_weights_are_muon_matrices_the_block():
     model = imr_fast.DeepThinking(4)
-    assert matrices_of(model) == {model.recall.weight, *model.residual.parameters()}
+    assert muon_matrices(model) == {model.recall.weight, *model.residual.parameters()}
     step = torch.nn.ModuleList([torch.nn.Embedding(3, 4), torch.nn.Linear(4, 4)])
-    assert matrices_of(imr_fast.ImR(step, torch.nn.Linear(4, 2))) == {step[1].weight}
+    assert muon_matrices(imr_fast.ImR(step, torch.nn.Linear(4, 2))) == {step[1].weight}
 
 
 def test_resuming_is_exact():
     imr_fast.run_training(TINY, optimizer="muon", out="whole")
     imr_fast.run_training(TINY, optimizer="muon", out="cut", steps=2)
     imr_fast.run_training(out="cut", resume=True, steps=4)
-    found, truth = (own.read(f"{name}/last.safetensors")[0] for name in ("cut", "whole"))
-    torch.testing.assert_close(found, truth, rtol=0, atol=0)
+    assert_same_run("cut", "whole")
 
 
 @pytest.mark.filterwarnings("error:training without a CUDA graph")

@@ -12,19 +12,18 @@ import pytest
 import torch
 
 import imr_fast
-from imr_fast.checkpoints import own
-from imr_fast.reports import folder as output
+from imr_fast.checkpoints.format import read_checkpoint
 from imr_fast.training.trainer import Trainer
-from tests.helpers import DT32, TINY, flags, small_eqr
-from tests.training.test_long_runs import assert_same_run, during_update
+from tests.helpers import DT32, flags, small_eqr
+from tests.training.runs import TINY, assert_same_run, during_update, last
 
 EVALUATE = ("--data", "sudoku:size=4", "--limit", 2, "--depth", 2, "--no-pictures")
 
 
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch):
-    monkeypatch.setattr(output, "accuracy_plots", lambda _: {})
-    monkeypatch.setattr("imr_fast.evaluation.run.portrait_for", lambda *_: None)
+    monkeypatch.setattr("imr_fast.reports.plots.accuracy_plots", lambda _: {})
+    monkeypatch.setattr("imr_fast.evaluation.pca.choose_example", lambda *_: None)
 
 
 def contents(*folders):
@@ -60,7 +59,7 @@ def test_any_sequence_of_commands_in_one_folder(monkeypatch, seed):
         return call
 
     monkeypatch.setattr(Path, "replace", tripwire(Path.replace))
-    monkeypatch.setattr(Trainer, "_update", tripwire(Trainer._update))
+    monkeypatch.setattr(Trainer, "train_step", tripwire(Trainer.train_step))
     settings, best = TINY | {"out": "run", "evaluate": True, "validate_every": 2}, None
     for turn in range(25):
         action = rng.choice(["train", "resume", "overwrite", "evaluate", "evaluate over", "own"])
@@ -79,8 +78,8 @@ def test_any_sequence_of_commands_in_one_folder(monkeypatch, seed):
         assert all(Path(name).read_bytes() == data for name, data in USERS.items())
         before, path = best, Path("run/best.safetensors")
         if before is not None or path.exists():
-            best = own.read(path)[1]
-            run, earlier = best["run"], (before or best)["run"]
+            best = read_checkpoint(path).run
+            run, earlier = best, before or best
             if run["settings"]["seed"] != earlier["settings"]["seed"]:
                 # Only a run that was asked to replace it, now or before its interruption.
                 assert action in ("overwrite", "resume") and run["settings"]["init"] is None
@@ -179,7 +178,7 @@ def test_further_signals_save_unless_they_are_ignored(command, monkeypatch, numb
     earlier = signal.signal(number, signal.SIG_DFL)
     try:
         command("train", *flags(TINY), "--out", "run", status=128 + number)
-        assert own.read(Path("run/last.safetensors"))[1]["run"]["step"] == 2
+        assert last("run").run["step"] == 2
         signal.signal(number, signal.SIG_IGN)
         command("train", *flags(TINY), "--out", "under nohup")
     finally:

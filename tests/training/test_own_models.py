@@ -10,23 +10,19 @@ import torch
 from torch import nn
 
 import imr_fast
-from imr_fast.checkpoints import own
 from tests import outside
 from tests.helpers import TINY, python
 from tests.outside import running_maxima
+from tests.training.runs import assert_same_run
 
 QUICK = {"batch": 6, "warmup": 2, "evaluate": False, "device": "cpu", "log_every": 1}
+QUICK["decay_steps"] = 1500
 
 
 def train(build=outside.module, out="run", seed_of_weights=0, **settings):
     torch.manual_seed(seed_of_weights)
     settings = {"data": running_maxima(40), "steps": 4, **QUICK, **settings}
     return imr_fast.run_training(model=build(), out=out, **settings)
-
-
-def assert_same_run(folder, other):
-    found = (own.read(Path(name, "last.safetensors"))[0] for name in (folder, other))
-    torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
 def stop_at(step):
@@ -159,14 +155,13 @@ def test_a_built_in_model_trains_on_arrays():
         imr_fast.run_training(out=run.folder, resume=True, data=running_maxima(30, seed=1))
 
 
-def _hidden_weight():
-    def build():
-        layer = nn.Linear(outside.WIDTH, outside.WIDTH)
-        return lambda state: layer(state)
+class _HiddenWeight(outside.Relaxation):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.ones(2, requires_grad=True)
 
-    module, inner = outside.module(), build()
-    parts = {"encode": module.encode, "start": torch.zeros_like}
-    return imr_fast.ImR(lambda s, x: inner(s + x), module.head, **parts)
+    def bind(self, x, noise, backend):
+        return super().bind(self.scale * x, noise, backend)
 
 
 class _WithNotes(outside.Relaxation):
@@ -186,18 +181,21 @@ REGRESSION = {"build": outside.Relaxation, "data": outside.differences(20)}
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"build": _hidden_weight}, "neither trained nor saved"),
+        (
+            REGRESSION | {"build": _HiddenWeight, "task": outside.Difference},
+            "neither trained nor saved",
+        ),
         ({"build": lambda: nn.Linear(2, 2)}, "wrap a step and a head in imr_fast.ImR"),
         ({"build": lambda: outside.module(start=None)}, "give ImR a `start`"),
         ({"data": (X, Y + 5)}, "the model has only 8 classes"),
         ({"data": (X, Y[:, 0])}, r"it predicts \(10,\).*labels are \(\)"),
         ({"data": (X, Y[:5])}, "must hold the same examples"),
-        ({"data": torch.utils.data.DataLoader(X)}, "or a map-style Dataset"),
+        ({"data": torch.utils.data.DataLoader(X)}, "must be a pair"),
         ({"data": [(X[0, :n], Y[0, :n]) for n in range(1, 9)]}, "differ in shape; pad them"),
         ({"task": "sudoku"}, "does not have the shape and tokens of Sudoku"),
         ({"task": "chess"}, "task must be"),
         (REGRESSION | {"build": _WithNotes, "task": outside.Difference}, "takes only tensors"),
-        (REGRESSION, "for regression, pass a Task"),
+        (REGRESSION, "regression, pass a Task"),
         (REGRESSION | {"task": _Reduced()}, 'reduction="none"'),
     ],
 )

@@ -9,16 +9,16 @@ import pytest
 import torch
 
 import imr_fast
-from imr_fast.checkpoints import own
-from imr_fast.kernels.backends import FallbackWarning
+from imr_fast.kernels import FallbackWarning
+from imr_fast.tasks.arc import Augmentation
 from imr_fast.tasks.sources import load_data
-from imr_fast.tasks.tokens.arc import Augmentation
-from tests.helpers import flags, python
+from tests.helpers import FIXTURES, flags, python
+from tests.training.runs import last
 
 SMALL = {"width": 16, "inner": 32, "mixing": "attention", "heads": 2, "prefix": 1, "layers": 1}
 SMALL |= {"low_updates": 1, "depth": 2, "grad_steps": 1, "outer_steps": 2, "batch": 16}
 SMALL |= {"lr": 1e-2, "prefix_lr": 1e-2, "warmup": 2, "noise": 0.0, "test_depth": 4}
-SMALL |= {"stability_window": 2, "device": "cpu", "evaluate": False}
+SMALL |= {"stability_window": 2, "device": "cpu", "evaluate": False, "decay_steps": 1500}
 TURNS = [np.array, np.rot90, lambda g: np.rot90(g, 2), lambda g: np.rot90(g, 3), np.fliplr]
 TURNS += [np.flipud, np.transpose, lambda g: np.fliplr(np.rot90(g))]
 
@@ -55,7 +55,7 @@ def toy():
 
 
 def sections(folder):
-    return own.read(Path(folder, "last.safetensors"))[0]
+    return last(folder).sections
 
 
 @pytest.mark.parametrize("family", ["trm", "hrm"])
@@ -83,6 +83,7 @@ def test_one_update_is_sign_sgd_on_the_batchs_rows_alone():
     wanted[[1, 3]] = (before * (1 - 0.1 * 0.5) - 0.1 * model.prefix.grad.sign())[[1, 3]]
     settings = {"steps": 1, "batch": 4, "micro_batch": 3, "depth": 2, "grad_steps": 1, "warmup": 1}
     settings |= {"prefix_lr": 0.1, "weight_decay": 0.5, "halt_weight": 0, "precision": "float64"}
+    settings["decay_steps"] = None
     data = {"data": (x, y), "validation_data": (x, y), "device": "cpu", "evaluate": False}
     imr_fast.run_training(settings | data, model=model, out="run")
     torch.testing.assert_close(sections("run")["model"]["prefix"], wanted)
@@ -123,7 +124,7 @@ def test_a_model_without_a_table_says_that_it_leaves_the_identifiers(toy):
 
 def test_an_identifier_beyond_the_table_is_refused(toy):
     model = imr_fast.EqR(tokens=5, cells=4, width=8, layers=1, puzzles=3)
-    with pytest.raises(ValueError, match=r"identifier 3, but the model knows .* 0 to 2"):
+    with pytest.raises(ValueError, match="6 puzzle identifiers, and the model's table has 3 rows"):
         imr_fast.run_evaluation(model, "toy", depth=2)
 
 
@@ -210,3 +211,40 @@ def test_prefix_sums_train_on_short_sequences_and_are_tested_on_long_ones(comman
     assert config.dimensions == 1 and config.group_norm
     del sizes["width"], sizes["group_norm"]
     command("finetune", "run", *flags(sizes), "--burn-in=0", "--validation-depth=3", "--out=tuned")
+
+
+def named_folder(folder, names):
+    rng = np.random.default_rng(0)
+    groups = [[shifts(identifier, 4, rng)] for identifier in range(1, len(names))]
+    for split in ("train", "test"):
+        write_set(f"{folder}/{split}", groups, vocab_size=5, num_puzzle_identifiers=len(names))
+    Path(folder, "identifiers.json").write_text(json.dumps(list(names)))
+    return folder
+
+
+@pytest.mark.parametrize("names", ["_abcde", "_a", "_bca"])
+def test_training_on_other_puzzles_starts_from_the_tables_mean(names):
+    notes, settings = [], SMALL | {"model": "trm", "steps": 3}
+    old = imr_fast.run_training(settings, data=named_folder("old", "_abc"), out="base").model
+    settings |= {"init": "base", "steps": 0, "progress": lambda *a: notes.append(a[3].get("note"))}
+    same = imr_fast.run_training(**settings, data="old").model
+    assert torch.equal(same.prefix, old.prefix) and "new table" not in str(notes)
+
+    run = imr_fast.run_training(**settings, data=named_folder("new", names))
+    torch.testing.assert_close(run.model.prefix, old.prefix.mean(0).expand(len(names), -1))
+    assert f"new table of {len(names)} rows" in str(notes)
+    assert imr_fast.run_training(resume=True, out=run.folder, steps=1).step == 1
+    imr_fast.run_evaluation(imr_fast.load(run.folder), "new", depth=1)
+    with pytest.raises(ValueError, match="another one's embedding"):
+        imr_fast.run_evaluation(imr_fast.load(run.folder), "old", depth=1)
+    with pytest.raises(ValueError, match="another one's embedding"):
+        imr_fast.run_training(**settings, data="new", method="finetune")
+
+
+def test_an_upstream_run_goes_on_with_new_arc_puzzles(command):
+    case = FIXTURES / "runs" / "arc-new-puzzles"
+    arguments = "--preset", "arc-trm", "--init", case / "run", "--data", case / "data"
+    small = {"steps": 1, "batch": 2, "evaluate": False, "validation_depth": 1, "out": "run"}
+    command("train", *arguments, *flags(small))
+    row, table = np.load(case / "expected-row.npy"), imr_fast.load("run").prefix.detach().numpy()
+    assert len(table) == 17 and np.allclose(table, row, atol=1e-5)

@@ -1,9 +1,11 @@
 """The presets against the paper, and the settings."""
 
 import json
+import math
 import re
 import shutil
 import sys
+import typing
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +14,13 @@ import torch
 import yaml
 
 import imr_fast
-from imr_fast.checkpoints import own
 from imr_fast.tasks.sources import export
-from imr_fast.tasks.sudoku import grids as sudoku
-from imr_fast.training.presets import PRESETS
-from imr_fast.training.resolve import resolve
-from imr_fast.training.setup import set_up
-from imr_fast.training.supplied import Supplied
+from imr_fast.tasks.sudoku import task as sudoku
+from imr_fast.training.config import NAMES, SOURCES, Settings, read_settings
+from imr_fast.training.optim import lr_factor
+from imr_fast.training.presets import PRESETS, resolve
 from tests.helpers import DT32, TINY, flags
+from tests.training.runs import last, logged, setup_of
 
 EQR = {
     "optimizer": "adam-atan2",
@@ -115,7 +116,7 @@ for name, task, readout, depth, grad_steps in [
 
 
 def splits(settings):
-    setup = set_up(settings, Supplied(), torch.device("cpu"))
+    setup = setup_of(settings.stored())
     return setup.train.data, setup.validation
 
 
@@ -130,6 +131,7 @@ def test_presets_hold_the_papers_tables(preset):
     [
         pytest.param(name, marks=pytest.mark.slow) if re.search("no-prefix|[th]rm", name) else name
         for name in PRESETS
+        if name != "text-finetune"  # test_language_heads.py runs it
     ],
 )
 def test_each_preset_runs_two_updates(preset):
@@ -157,6 +159,41 @@ def test_each_preset_runs_two_updates(preset):
     assert {"halt_loss", "accuracy", "outer_steps", "examples_per_second", "format"} <= line.keys()
 
 
+def test_the_fast_sudoku_recipe_follows_the_published_ones():
+    published = {"batch": 384, "optimizer": "muon", "beta1": 0.6, "loss": "softmax", "steps": 8000}
+    published |= {"halt_weight": 0.05, "grad_steps": 1, "decay_steps": 8000}
+    settings = resolve({"preset": "sudoku-fast"})
+    assert {name: getattr(settings, name) for name in published} == published
+    assert settings.muon_lr * settings.muon_decay == pytest.approx(0.02 * 0.005)
+
+
+def test_trm_has_upstreams_number_of_updates():
+    assert resolve({"preset": "sudoku-trm"}).steps == pytest.approx(50_000 * 1000 / 768, abs=10)
+
+
+def test_deep_thinking_warms_up_as_upstream_does_and_stored_runs_as_they_did():
+    settings = resolve({"preset": "dt-progressive"})
+    factors = [lr_factor(settings, step) for step in (1, 800, 801, 7200, 7201, 9000)]
+    assert factors == pytest.approx([1 - math.exp(-n / 10) for n in (1, 1, 2, 9)] + [1, 1])
+    Path("settings.yaml").write_text("format: 1\npreset: dt-progressive\nwarmup: 8000")
+    assert lr_factor(resolve(read_settings("settings.yaml")), 800) == 0.1
+
+
+def test_an_editor_sees_every_setting_on_run_training():
+    (keywords,) = typing.get_args(typing.get_type_hints(imr_fast.run_training)["keywords"])
+    shown, types = typing.get_type_hints(keywords), typing.get_type_hints(Settings)
+    assert tuple(shown) == NAMES
+    takes_objects = {"out", "device", "task", "model", "init", "init_config", *SOURCES.values()}
+    assert {name for name in NAMES if shown[name] != types[name]} == takes_objects
+
+
+def test_the_help_describes_every_flag(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    printed = command("train", "--help")
+    assert all(f"--{name.replace('_', '-')}" in printed for name in NAMES)
+    assert "Recompute activations" in printed and "optimizer options" in printed
+
+
 def test_flags_override_the_file_which_overrides_the_preset(command):
     Path("my.yaml").write_text(yaml.safe_dump({**TINY, "seed": 4, "low-updates": 1}) + "lr: 2e-3\n")
     printed = command(
@@ -172,7 +209,7 @@ def test_flags_override_the_file_which_overrides_the_preset(command):
     (folder,) = Path("runs").iterdir()
     saved = yaml.safe_load((folder / "settings.yaml").read_text())
     expected = {
-        "format": 1,
+        "format": 2,
         "seed": 5,
         "lr": 2e-3,
         "readout": "last",
@@ -263,15 +300,18 @@ def test_finetuning_changes_only_the_head(command, kind, readout):
     }
     small |= {"depth": 6, "burn_in": 2, "validation_depth": 20, "evaluate": False, "out": "run"}
     command("finetune", source, "--readout", readout, *flags(small))
-    before, last, best = (
+    before, tuned, best = (
         imr_fast.load(path).state_dict() for path in (source, "run/last.safetensors", "run")
     )
-    assert {n for n in before if not torch.equal(before[n], last[n])} == {
+    assert {n for n in before if not torch.equal(before[n], tuned[n])} == {
         n for n in before if n.startswith("head")
     }
-    torch.testing.assert_close(best, before, rtol=0, atol=0)  # so large a rate only does harm
+    # So large a rate only does harm to a trained model, and may help a random one.
+    first, second = logged("run", "validation_loss")
+    is_better = kind == "eqr" and second < first
+    torch.testing.assert_close(best, tuned if is_better else before, rtol=0, atol=0)
     if kind == "dt":
-        steps = own.read(Path("run/last.safetensors"))[0]["optimizer"]["head.0.weight/step"]
+        steps = last("run").sections["optimizer"]["head.0.weight/step"]
         assert steps == torch.load(DT32)["optimizer"]["state"][1]["step"] + 2
 
 
