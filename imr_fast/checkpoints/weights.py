@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from imr_fast.checkpoints import locate
 from imr_fast.checkpoints.safe_pickle import TensorFile, sections_in
+from imr_fast.core.torch_compat import COMPILED_CHILD
 from imr_fast.errors import InputError, naming
 
 M = TypeVar("M", bound=nn.Module)
@@ -220,7 +221,7 @@ def _is_averaged(label: str) -> bool:
 
 def _uncompiled(name: str) -> str:
     """Drop the mark that torch.compile's wrapper leaves in a weight's name."""
-    return name.replace("_orig_mod.", "")
+    return name.replace(f"{COMPILED_CHILD}.", "")
 
 
 def _split_by_prefix(

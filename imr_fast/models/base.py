@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from imr_fast.core.model import ModelInfo, Trainable, info_of
-from imr_fast.core.tensors import check_device, working_device  # noqa: F401  # TEMPORARY
 from imr_fast.engine.rollout import Output, rollout
 from imr_fast.errors import InputError
 
@@ -25,12 +24,6 @@ class Model(Trainable):
     config: Any
     model_info: ModelInfo
     _half: torch.dtype | None = None  # the 16-bit dtype of the arithmetic, if it has one
-
-    _head_weights = property(lambda self: self.head_weights)  # TEMPORARY
-    _puzzles = property(lambda self: self.model_info.puzzle_embeddings)  # TEMPORARY
-    _input_tokens = property(lambda self: self.model_info.vocab_size)  # TEMPORARY
-    _starts_at_random = property(lambda self: self.model_info.starts_at_random)  # TEMPORARY
-    _finetune_preset = property(lambda self: self.model_info.finetune_preset)  # TEMPORARY
 
     def forward(self, x: Any, **options: Any) -> Output:
         """Return `rollout(self, x, **options)`."""

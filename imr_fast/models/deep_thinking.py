@@ -95,8 +95,6 @@ class DeepThinking(Model):
 
     def bind(self, x: Tensor, noise: Noise, backend: str | KernelPlan) -> Dynamics:
         """Check the batch x, choose the kernels, and return f_x."""
-        if " " in str(backend):  # TEMPORARY
-            backend = KernelPlan.parse(str(backend))  # TEMPORARY
         config = self.config
         sides = ("height", "width") if config.dimensions == 2 else ("length",)
         self.check_tensor("x", x, ("batch", config.channels, *sides))
@@ -176,7 +174,6 @@ class DeepThinkingDynamics(Dynamics):
         self.x = x
         self.noise = noise
         self.kernel_plan = plan
-        self._plan = str(plan)  # TEMPORARY
         self.backend = plan.backend
         roles = model.parameter_roles()
         self.weights = [*roles["block"], *roles["head"]]

@@ -376,8 +376,6 @@ class EqR(Model):
 
     def bind(self, x: Any, noise: Noise, backend: str | KernelPlan) -> Dynamics:
         """Check and embed the batch x, choose the kernels, and return f_x."""
-        if " " in str(backend):  # TEMPORARY
-            backend = KernelPlan.parse(str(backend))  # TEMPORARY
         config = self.config
         injected = self.embed(x)
         if noise.scale:
@@ -475,7 +473,6 @@ class EqRDynamics(Dynamics):
         self.model = model
         self.network = network
         self.kernel_plan = plan
-        self._plan = str(plan)  # TEMPORARY
         self.backend = plan.backend
         self.substeps = network.low_updates + 1
         self.reads = network.weights

@@ -1,1 +1,0 @@
-from imr_fast.checkpoints.locate import locate  # noqa: F401  # TEMPORARY

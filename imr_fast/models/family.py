@@ -1,1 +1,0 @@
-from imr_fast.models import Inputs  # noqa: F401  # TEMPORARY

@@ -1,1 +1,0 @@
-from imr_fast.checkpoints.load import is_inline, overrides_of  # noqa: F401  # TEMPORARY
