@@ -7,16 +7,17 @@ from imr_fast.errors import InputError
 
 
 def name_of(thing: object) -> str:
-    """That of its class."""
+    """Return the name of the thing's class, as package.module:name."""
     return f"{type(thing).__module__}:{type(thing).__qualname__}"
 
 
 def is_code(name: object) -> bool:
+    """Tell whether a setting names code, and not a built-in model or task."""
     return isinstance(name, str) and ":" in name
 
 
 def build(name: str, kind: type) -> Any:
-    """The `kind` that is named, or else what the named class or function returns.
+    """Return the `kind` that is named, or else what the named class or function returns.
 
     This imports code, so the name must come from the call or the command line, never from a file.
     """

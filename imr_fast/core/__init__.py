@@ -1,1 +1,1 @@
-"""The vocabulary. It imports no sibling."""
+"""What every layer shares: models, tasks, loops, noise and tensors. It imports no sibling."""

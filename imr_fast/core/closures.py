@@ -31,7 +31,7 @@ PARTS = ("encode", "start", "step", "head", "halt", "padding_mask")  # of an ImR
 # Our records on a model, which are no part of what it computes.
 OWNED = "imr_owned"
 PROVENANCE = "imr_provenance"
-_RECORDS = (OWNED, PROVENANCE, "model_info", "_trained_on")  # TEMPORARY: the last
+_RECORDS = (OWNED, PROVENANCE, "model_info")
 
 # Of these packages' objects, only modules and decorators hold anything of a user's.
 _FRAMEWORKS = {"torch", "numpy", "triton", "transformers", "imr_fast", *sys.stdlib_module_names}

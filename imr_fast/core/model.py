@@ -47,8 +47,6 @@ class Dynamics(abc.ABC):
     mask: Tensor | None = None
     draws = False
 
-    _plan = ""  # TEMPORARY
-
     @abc.abstractmethod
     def start(self, state: State | None) -> State:
         """Check and return the caller's state; or for None, a starting state of the model's own."""
@@ -331,11 +329,6 @@ def untie_head(model: Trainable) -> None:
                 f"the head shares {name} with the rest of the model, and cannot get a copy of its "
                 "own; make the head a module, or a function that closes over its layers"
             )
-
-
-def weights_beside(model: nn.Module, left_out: set[Tensor]) -> dict[str, Tensor]:  # TEMPORARY
-    named = model.state_dict(keep_vars=True).items()
-    return {name: t for name, t in named if isinstance(t, Tensor) and t not in left_out}
 
 
 def modules_of(model: object) -> list[nn.Module]:

@@ -30,17 +30,12 @@ class Task:
     stability_window = 64
     scoring_rule: str | None = None
 
-    _name: str | None = None  # TEMPORARY
-    _stablemax = False  # TEMPORARY
-    _fused = False  # TEMPORARY
-
     def predict(self, logits: Tensor, x: Any) -> Tensor:
         """Return the prediction: by default the class with the largest logit."""
         return logits.argmax(self.class_axis)
 
     def loss(self, logits: Tensor, target: Tensor, x: Any) -> Tensor:
         """Return the loss of each cell or each example, unreduced: by default the cross-entropy."""
-        logits = stablemax_scores(logits) if self._stablemax else logits  # TEMPORARY
         log_p = logits.movedim(self.class_axis, -1).log_softmax(-1)
         classes = log_p.shape[-1]
         chosen = log_p.gather(-1, target.clamp(0, classes - 1).unsqueeze(-1)).squeeze(-1)

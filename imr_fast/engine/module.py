@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from imr_fast.core import closures, torch_compat
-from imr_fast.core.identity import model_identity
 from imr_fast.core.loop import Loop, PlainLoop
 from imr_fast.core.model import Dynamics, ModelInfo, Role, Trainable
 from imr_fast.core.noise import Noise, reseed, seeded, stream_marks
@@ -212,12 +211,6 @@ class ImR(OwningModule, Trainable):
     def parameter_roles(self) -> Mapping[Role, Iterable[Tensor]]:
         head = closures.find_parameters(self.head)
         return {"head": head, "block": closures.find_parameters(self.step)}
-
-    def _adopt_closures(self) -> None:  # TEMPORARY
-        pass
-
-    def _beside_head(self) -> tuple[object, dict[str, Tensor]]:  # TEMPORARY
-        return model_identity(self, head=False), {}
 
     def extra_repr(self) -> str:
         return f"depth={self.depth}, grad_steps={self.grad_steps}, burn_in={self.burn_in}"

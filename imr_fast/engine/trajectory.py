@@ -243,10 +243,3 @@ class Trajectory:
         other._first_depths = depths
         other._drew_before = self.draws
         return other
-
-    # TEMPORARY: all below
-
-    def unroll(self, plan: Any) -> Any:
-        import importlib
-
-        return importlib.import_module("imr_fast.engine.rollout").inner_loop(self, **plan)

@@ -1,4 +1,0 @@
-"""TEMPORARY re-exports."""
-
-# ruff: noqa
-from imr_fast.core.model import Dynamics

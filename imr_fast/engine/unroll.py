@@ -1,4 +1,0 @@
-"""TEMPORARY re-exports."""
-
-# ruff: noqa
-Plan = dict
