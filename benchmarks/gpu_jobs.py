@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -11,9 +12,8 @@ from benchmarks import gpu_cases
 from benchmarks.gpu_cases import PLAIN_DT, Case, dtype_on
 from benchmarks.plain import PlainDT
 from imr_fast.tasks.sources import load_data
-from imr_fast.training.resolve import resolve
-from imr_fast.training.setup import set_up
-from imr_fast.training.supplied import Supplied
+from imr_fast.training.prepare import prepare
+from imr_fast.training.run import plan_run
 from imr_fast.training.trainer import Trainer
 
 WITHIN_A_TENTH = 1 / 1.1
@@ -21,8 +21,8 @@ WITHIN_A_TENTH = 1 / 1.1
 
 def _trainer(device, **changes):
     few = {"train_examples": 4 if device.name == "cpu" else 200, "validation_examples": 1}
-    settings = resolve(few | changes)
-    return Trainer(settings, set_up(settings, Supplied(), torch.device(device.name)))
+    setup = prepare(plan_run(few | {"evaluate": False} | changes), torch.device(device.name))
+    return Trainer(setup, Path("unused"))  # `advance` writes nothing
 
 
 def dt_update(device):
@@ -30,7 +30,6 @@ def dt_update(device):
     dry = device.name == "cpu"
     sizes, updates = ({"width": 8, "depth": 2, "batch": 1}, 1) if dry else ({}, 10)
     ours = _trainer(device, preset="dt-progressive", progressive_weight=0, readout="mean", **sizes)
-    ours.slots.queue.fill(ours.slots.known_finished, 1)
     (x, target), depth = ours.slots.examples(), ours.settings.depth
 
     def theirs(options):

@@ -14,7 +14,7 @@ from imr_fast.models.eqr import EqR
 from imr_fast.models.generation import generate
 from imr_fast.models.looped_decoder import loop_decoder
 from imr_fast.reports.compare import compare
-from imr_fast.training.optimizers import AdamATan2
+from imr_fast.training.optim import AdamATan2
 from imr_fast.training.run import run_training
 
 __version__ = "0.3.0"
