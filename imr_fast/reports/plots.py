@@ -5,6 +5,7 @@ Curves over depth follow the paper's Figures 2, 3 and 7, and one example's traje
 """
 
 import io
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from imr_fast.reports.tables import PERPLEXITY, Curve, Entry, curves_of, groups_
 
 TAIL = 25  # the last depths, which get a panel of their own
 MOST_PANELS = 24  # a grouping with more values is not drawn
+MOST_POINTS = 10_000  # of one line
 _MARKERS = "os^Dv<>ph*"
 _WRONG_AND_RIGHT = ListedColormap(["#f6cfcf", "#cfebd2"])
 
@@ -62,6 +64,15 @@ def _mark_places(across: np.ndarray, place: int, count: int) -> np.ndarray:
     return np.isin(np.arange(len(across)), np.searchsorted(across, wanted))
 
 
+def _extremes(line: np.ndarray) -> np.ndarray:
+    """Pick the points that draw a very long line as it looks: each short span's low and high."""
+    edges = np.unique(np.geomspace(1, len(line), MOST_POINTS // 2).astype(int))
+    points = {0, len(line) - 1}
+    for start, end in itertools.pairwise(edges.tolist()):
+        points |= {start + line[start:end].argmin(), start + line[start:end].argmax()}
+    return np.array(sorted(points))
+
+
 def _draw_lines(
     axes: Axes, entries: Sequence[Entry], curve: Curve, group: tuple[str, ...] = (), first: int = 1
 ) -> None:
@@ -71,12 +82,13 @@ def _draw_lines(
         if None in by_seed:
             continue
         values = np.array(by_seed, float) * (100 if curve.is_share else 1)
-        depths = np.arange(1, values.shape[1] + 1)
-        shown = (depths >= first) & np.isfinite(values).all(0)  # some depths may not be scored
-        if not shown.any():
+        depths = 1 + np.flatnonzero(np.isfinite(values).all(0))  # some may not be scored
+        depths = depths[depths >= first]
+        if len(depths) > MOST_POINTS:
+            depths = depths[_extremes(values[:, depths - 1].mean(0))]
+        if not len(depths):
             continue
-        depths = depths[shown]
-        values = values[:, shown]
+        values = values[:, depths - 1]
         mean = values.mean(0)
         style = _style(place, len(entries))
 
@@ -107,6 +119,8 @@ def draw_panel(
     low, high = axes.dataLim.intervaly
     if curve is PERPLEXITY and high > 100 * low:
         axes.set_yscale("log")
+    if axes.dataLim.x1 <= 64:
+        axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.minorticks_off()  # they would take most of the drawing's time
 

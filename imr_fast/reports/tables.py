@@ -140,6 +140,10 @@ def curves_of(entries: Sequence[Entry]) -> list[Curve]:
     usual = [Curve(cells, ("cell_accuracy",), is_share=True), Curve("loss", ("loss",))]
     curves = [PERPLEXITY if is_text else ACCURACY]
     curves += [curve for curve in usual if any(lookup(report, *curve.keys) for report in reports)]
+    known = {ACCURACY.keys, *(curve.keys for curve in curves)}
+    for key, value in reports[0].items():  # those that a task derives from its loss
+        if isinstance(value, dict) and isinstance(value.get("mean"), list) and (key,) not in known:
+            curves.append(Curve(key, (key,)))
     taken = {curve.label for curve in curves}
     for name in dict.fromkeys(name for report in reports for name in report.get("metrics", {})):
         curves.append(Curve(f"{name} (own)" if name in taken else name, ("metrics", name)))
@@ -287,9 +291,13 @@ def _fixed_table(entries: Sequence[Entry], label: str) -> Table:
     return Table(title, [label, "group", "of all", *_STABILITY_HEADER], rows, keys=2)
 
 
-def _short(lead: Curve) -> str:
-    """Name the leading curve, for a table whose title gives the unit."""
-    return lead.keys[0]
+def _scores(entry: Entry, lead: Curve, group: tuple[str, ...]) -> list[str]:
+    """Format a group's leading figure and, unless the examples are texts, its stability."""
+    return entry.ends([lead], group) + (entry.stability(group) if lead is ACCURACY else [])
+
+
+def _scores_header(lead: Curve) -> list[str]:
+    return ["accuracy", *_STABILITY_HEADER] if lead is ACCURACY else [lead.label]
 
 
 def _regime_tables(entries: Sequence[Entry], label: str, lead: Curve) -> list[Table]:
@@ -302,16 +310,12 @@ def _regime_tables(entries: Sequence[Entry], label: str, lead: Curve) -> list[Ta
         if not having:
             continue
         known = Entry(entry.label, entry.readout, having)
-        cells = [
-            entry.share_of_examples(group),
-            *known.ends([lead], group),
-            *known.stability(group),
-        ]
+        cells = [entry.share_of_examples(group), *_scores(known, lead, group)]
         scores.append([regime, entry.marked, *cells])
         exponent = spread(known.figures(*group, "median_lyapunov"), ".3f")
         depth = spread(known.figures(*group, "median_settled_at", entry.readout), ",.0f")
         medians.append([regime, entry.marked, exponent, depth])
-    score_header = ["regime", label, "of all", _short(lead), *_STABILITY_HEADER]
+    score_header = ["regime", label, "of all", *_scores_header(lead)]
     median_header = ["regime", label, "largest exponent", "settled at depth"]
     return [
         Table("By regime (%)", score_header, scores, keys=2),
@@ -326,10 +330,10 @@ def _group_table(
     for value, section in entries[0].reports[0][f"by_{name}"].items():
         group = (f"by_{name}", value)
         for entry in entries:
-            cells = entry.ends([lead], group) + entry.stability(group) + entry.ends(further, group)
+            cells = _scores(entry, lead, group) + entry.ends(further, group)
             rows.append([value, str(section["examples"]), entry.marked, *cells])
     trait = name.replace("_", " ")
-    header = [trait, "examples", label, _short(lead), *_STABILITY_HEADER]
+    header = [trait, "examples", label, *_scores_header(lead)]
     header += [curve.label for curve in further]
     return Table(f"By {trait} (%)", header, rows, keys=3)
 

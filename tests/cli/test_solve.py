@@ -1,5 +1,6 @@
 import io
 import json
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 from PIL import Image
 
 import imr_fast
+from imr_fast.core.model import Provenance, set_provenance
 from imr_fast.evaluation.solve import solve_batch
+from imr_fast.kernels import registry, select
 from imr_fast.tasks.mazes import io as maze_io
 from imr_fast.tasks.mazes import pictures
 from imr_fast.tasks.mazes import task as mazes
@@ -168,3 +171,28 @@ def test_restarts_side_by_side_solve_what_any_of_them_solves_alone():
     together = [attempt.valid for attempt in solve_batch(model, task, x, 8, range(4))]
     assert together == list(map(any, zip(*alone, strict=True)))
     assert min(map(sum, alone)) < sum(together) < len(x)
+
+
+@pytest.mark.parametrize(("model", "puzzle"), [("sudoku-expert", PUZZLE), ("dt-maze-small", TEXT)])
+def test_one_puzzle_on_a_gpu_waits_for_no_check_of_the_kernels(command, monkeypatch, model, puzzle):
+    monkeypatch.setattr(registry, "gpu_of", lambda _: registry.Gpu("stand-in", 90))
+    monkeypatch.setattr(select, "obstacle", lambda *_: None)
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("a child was started"))
+    Path("puzzle.txt").write_text(puzzle)
+    flags = "--device", "cpu", "--precision", "float32"
+    assert solved(command, model, "puzzle.txt", *flags)[0]["valid"]
+    command("predict", model, "--data", "puzzle.txt", "--out", "y.npy", "--depth", 8, *flags)
+
+
+def test_the_checkpoints_readout_and_burn_in_give_the_failed_attempt(command):
+    model = imr_fast.load("sudoku-expert")
+    for name, readout, burn_in in (("mean", "mean", 0), ("last", "last", 0), ("late", "mean", 5)):
+        set_provenance(model, Provenance(readout=readout, burn_in=burn_in))
+        imr_fast.save(model, name)
+    impossible = "12345678." + "." * 8 + "9" + "." * 63
+
+    def attempt(name, *flags):
+        return solved(command, name, impossible, "--depth", 8, "--restarts", 1, *flags)[0]["answer"]
+
+    assert attempt("last") == attempt("mean", "--readout", "last") != attempt("mean")
+    assert attempt("late") == attempt("mean", "--burn-in", 5) != attempt("mean")

@@ -145,6 +145,25 @@ def test_a_plot_joins_the_depths_that_were_scored():
     assert plots.accuracy_plots(tables.entries_of(text_report()))["accuracy.png"][1:4] == b"PNG"
 
 
+def test_a_very_deep_curve_is_drawn_by_few_points_and_keeps_its_peaks():
+    curve = [0.5] * 200_000
+    curve[123_456], curve[150_000] = 1.0, 0.0
+    points = panel([curve]).lines[0].get_xydata().tolist()
+    assert len(points) <= plots.MOST_POINTS
+    assert all(point in points for point in ([1, 50], [123_457, 100], [150_001, 0], [200_000, 50]))
+
+
+def test_a_figure_that_the_task_derives_from_its_loss_is_in_the_tables():
+    class InBits(imr_fast.Task):
+        def figures_from_loss(self, loss):
+            return {"bits": loss / math.log(2)}
+
+    report = evaluation(range(70), task=InBits())
+    further = tables.report_tables(report).headline[1]
+    assert further.header[-1] == "bits"
+    assert further.rows[0][-1] == f"{report['loss']['mean'][-1] / math.log(2):.4g}"
+
+
 def test_a_swinging_curve_has_no_more_marks_than_a_flat_one():
     axes = panel([[0.5] * 5000, [0.2, 0.8] * 2500])
     marks = [line.get_xdata() for line in axes.lines if line.get_markevery() != []]
