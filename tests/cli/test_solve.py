@@ -1,6 +1,5 @@
 import io
 import json
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ from PIL import Image
 import imr_fast
 from imr_fast.core.model import Provenance, set_provenance
 from imr_fast.evaluation.solve import solve_batch
-from imr_fast.kernels import registry, select
+from imr_fast.kernels import autotune, registry, select
 from imr_fast.tasks.mazes import io as maze_io
 from imr_fast.tasks.mazes import pictures
 from imr_fast.tasks.mazes import task as mazes
@@ -177,7 +176,7 @@ def test_restarts_side_by_side_solve_what_any_of_them_solves_alone():
 def test_one_puzzle_on_a_gpu_waits_for_no_check_of_the_kernels(command, monkeypatch, model, puzzle):
     monkeypatch.setattr(registry, "gpu_of", lambda _: registry.Gpu("stand-in", 90))
     monkeypatch.setattr(select, "obstacle", lambda *_: None)
-    monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("a child was started"))
+    monkeypatch.setattr(autotune, "decide", lambda *_, **__: pytest.fail("it began a check"))
     Path("puzzle.txt").write_text(puzzle)
     flags = "--device", "cpu", "--precision", "float32"
     assert solved(command, model, "puzzle.txt", *flags)[0]["valid"]
