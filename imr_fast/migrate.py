@@ -83,6 +83,18 @@ def _trained_dtype(run: Stored, kind: object) -> str | None:
     return None
 
 
+def unrecorded_task(input_shape: tuple[int, ...], classes: int | None) -> str | None:
+    """Return the task of a run of release 1, which stored none and guessed it from the data.
+
+    Args:
+        input_shape: That of one training input.
+    """
+    for side in (4, 6, 9):
+        if input_shape == (side * side,):
+            return {side + 2: "sudoku", side + 3: "classes"}.get(classes or 0)
+    return None
+
+
 def upgrade_settings(settings: Stored) -> Stored:
     """Return the content of a run's settings.yaml in the newest format."""
     if str(settings["format"]) != "1":
