@@ -56,7 +56,6 @@ def seen_after(earlier: Seen, task: Task, part: Part) -> Seen:
 def count_seen(model: Any, task: Task, data: DataSet) -> int | None:
     """Count the examples that the model was trained on. Return None where nothing tells."""
     seen = provenance_of(model).trained_on.get(_kind(task))
-    seen = getattr(model, "_trained_on", {}).get(_kind(task), seen)  # TEMPORARY
     if seen is None:
         return None
     found = [signatures(task, part) for part in data.parts]

@@ -191,17 +191,6 @@ def splits_of(source: Source) -> tuple[str, ...]:
     return _splits(Document.open(path)) if path.is_file() or path.is_dir() else ()
 
 
-def has_validation_as_in_release_1(source: Source) -> bool:
-    """Tell whether release 1 found a validation split here. Its runs otherwise held one out."""
-    if as_name(source):
-        return "validation" in splits_of(source)
-    names = ("validation.csv", "validation.npz", "validation/dataset.json")
-    root = place_of(source)
-    return any((root / name).is_file() for name in names) or any(
-        root.glob("maze_data_validation_*")
-    )
-
-
 def files_of(root: Path) -> list[Path]:
     """Return all that reading a file or a folder could open."""
     if not root.is_dir():
@@ -509,10 +498,6 @@ def puzzles_for(source: str, model: Any) -> tuple[RuledTask, list[Puzzle]]:
         f"{document.name}: is {found.title}, in which `solve` finds no Sudoku and no maze to check "
         "by the rules; `predict` writes answers for any inputs"
     )
-
-
-def first_that_fits(source: Any, use: Any) -> Any:  # TEMPORARY
-    return use(source)
 
 
 # Writing

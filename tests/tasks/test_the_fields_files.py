@@ -264,3 +264,25 @@ def test_a_pyarrow_that_cannot_be_imported_is_not_called_missing(command, monkey
     monkeypatch.syspath_prepend("site")
     message = command("data", "export", FILES / "parquet", status=2)
     assert "libarrow.so is not found" in message and "pip install" not in message
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "task"),
+    [
+        ("sudoku-digit-arrays/named.npz", {}, "sudoku"),
+        ("maze-csv/data", {}, "maze"),
+        (
+            "maze-csv/data",
+            {"preset": "dt-progressive", "task": "maze-image", "width": 4},
+            "maze-image",
+        ),
+        ("arc-json", {"model": "trm", "mixing": "attention", "heads": 2}, "classes"),
+    ],
+)
+def test_a_new_model_trains_on_them_and_is_tested(source, settings, task):
+    small = {"steps": 1, "batch": 2, "depth": 2, "test_depth": 2, "test_examples": 2}
+    if "preset" not in settings:
+        small = TINY | small | {"grad_steps": 1, "outer_steps": 1}
+    run = imr_fast.run_training(small | settings, data=str(FILES / source), evaluate=False)
+    report = imr_fast.run_evaluation(imr_fast.load(run.folder), FILES / source, depth=1, limit=2)
+    assert report["task"] == task and report["examples"] == 2

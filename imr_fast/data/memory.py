@@ -1,3 +1,0 @@
-# TEMPORARY
-# ruff: noqa
-from imr_fast.data.readers import from_memory

@@ -1,3 +1,0 @@
-# TEMPORARY
-# ruff: noqa
-from imr_fast.tasks.arc import Augmentation
