@@ -4,7 +4,7 @@ from typing import Literal
 
 import torch
 
-from imr_fast.checkpoints.loading import load
+from imr_fast.checkpoints.load import load
 from imr_fast.cli import console
 from imr_fast.cli.loading import Config, Device, named_dtype, overrides_in
 from imr_fast.core.tensors import working_device

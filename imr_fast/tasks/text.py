@@ -25,7 +25,7 @@ from imr_fast.files import path_of
 from imr_fast.tasks.builtin import BuiltinTask
 
 TOKENS_AT_ONCE = 128  # whose logits a trace makes together
-SMALLEST_TANGENT = 1e-25  # a token's share of a unit vector, below which float32 loses it
+SMALLEST_TANGENT = 1e-20  # a token's least share of the tangent vector, well within float32
 
 Pair = tuple[np.ndarray, np.ndarray]  # the tokens that are read, and the one that follows each
 
@@ -406,32 +406,37 @@ class _TokenRegimes:
         size = sum(shape.numel() for shape in self._shapes)
         drawn = torch.randn(1, size, generator=torch.Generator().manual_seed(0))
         self._vector = drawn.to(like.device, accumulate_dtype(like.dtype))
-        self._rate = like.new_zeros(length, dtype=metric_dtype(like))
-        self._counted: list[Tensor] = []
+        self._rates: list[Tensor] = []
 
     def step(self, dynamics: Dynamics, state: State, done: int) -> State:
         """Take the update that follows `done` others, and return its state."""
-        before = self._lengths_by_token(self._vector)
-        state, (pushed,) = push_forward(dynamics, state, done, [self._vector])
-        # A token that contracts far faster than the others fades from the vector. It keeps the
-        # last rate that could be measured.
-        rate = (self._lengths_by_token(pushed) / before).log()
-        self._rate = torch.where(before > SMALLEST_TANGENT, rate, self._rate)
+        before = self._lengths_by_token()
+        state, (self._vector,) = push_forward(dynamics, state, done, [self._vector])
         if done >= self._first_counted:
-            self._counted.append(self._rate)
-        self._vector = pushed / pushed.abs().max().clamp(min=SMALLEST_TANGENT)
+            growth = (self._lengths_by_token() / before).nan_to_num(0)
+            self._rates.append(growth.log())
         self._motion.update(_token_states(state, self._length))
+
+        self._vector = self._vector / self._vector.abs().max().clamp(min=SMALLEST_TANGENT)
+        # A token that contracts far faster than the others would fade from the vector.
+        lengths = self._lengths_by_token().clamp(min=SMALLEST_TANGENT**1.5)
+        for rows in self._rows_by_token():
+            rows *= (SMALLEST_TANGENT / lengths).clamp(min=1)[:, None]
         return state
 
-    def _lengths_by_token(self, vector: Tensor) -> Tensor:
-        pieces = vector.split([shape.numel() for shape in self._shapes], 1)
+    def _rows_by_token(self) -> list[Tensor]:
+        """Return views of the vector, (length, n) for each part of the state."""
+        pieces = self._vector.split([shape.numel() for shape in self._shapes], 1)
         parts = [piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
-        rows = torch.cat(_token_states(parts, self._length), 1)
+        return _token_states(parts, self._length)
+
+    def _lengths_by_token(self) -> Tensor:
+        rows = torch.cat(self._rows_by_token(), 1)
         return rows.to(metric_dtype(rows)).norm(dim=1)
 
     @property
     def exponents(self) -> Tensor:
-        return torch.stack(self._counted).mean(0)
+        return torch.stack(self._rates).mean(0)
 
     def places(self) -> Tensor:
         """Return each token's place in REGIMES."""
