@@ -40,7 +40,8 @@ class Text(BuiltinTask):
         return self.scored(target).to(metric_dtype(target))
 
     def figures_from_loss(self, loss: float) -> dict[str, float]:
-        return {"perplexity": math.inf if loss > 709 else math.exp(loss)}  # e⁷¹⁰ overflows
+        with np.errstate(over="ignore"):
+            return {"perplexity": float(np.exp(loss))}
 
 
 # Reading
@@ -63,7 +64,8 @@ def read_text(source: Any, model: object) -> DataSet:
     records = _records_in_memory(source)
     if records is not None:
         return _examples(type(source).__name__, records, model)
-    return _checked_pairs(from_memory(source))
+    data = from_memory(source)
+    return _checked_pairs(_with_plain_tokens(data) if info_of(model).vocab_size else data)
 
 
 def _records_in_file(path: Path) -> list[Any]:
@@ -209,6 +211,21 @@ def _pieces(text: str, tokenizer: Any, length: int) -> Iterator[Pair]:
         target = tokens[first + 1 : first + 1 + length]
         opening = tokens[0 if has_opening else first]
         yield np.concatenate([[opening], target[:-1]]), target
+
+
+def _with_plain_tokens(data: DataSet) -> DataSet:
+    """Replace inputs that are a tokenizer's output by their tokens, without the padding."""
+    part = data.parts[0]
+    if not isinstance(part.read([0])[0], Mapping):
+        return data
+    x, target = part.read(np.arange(len(part)))
+    tokens = _tokens_in(x)
+    if tokens is None or tokens.shape != target.shape:
+        return data
+    is_real = x.get("attention_mask", tokens != IGNORE) > 0
+    lengths = is_real.sum(1).tolist()
+    inputs, targets = (list(each[is_real].split(lengths)) for each in (tokens, target))
+    return data.with_parts(from_arrays(inputs, targets))
 
 
 def _checked_pairs(data: DataSet) -> DataSet:
