@@ -272,7 +272,3 @@ def _apply_torch_settings(settings: dict[str, Any]) -> None:
         else:
             owner, _, flag = name.rpartition(".")
             setattr(operator.attrgetter(owner)(torch.backends), flag, value)
-
-
-class settings:  # TEMPORARY
-    read = staticmethod(torch_settings)

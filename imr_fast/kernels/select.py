@@ -169,8 +169,6 @@ def choose(
     Raises:
         BackendError: If a named backend or a plan cannot run here.
     """
-    if isinstance(backend, str) and " " in backend:  # TEMPORARY
-        backend = KernelPlan.parse(backend)  # TEMPORARY
     asked = backend if isinstance(backend, KernelPlan) else KernelPlan(backend)
     if asked.backend not in BACKENDS:
         raise InputError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")

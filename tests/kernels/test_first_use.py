@@ -14,11 +14,13 @@ import torch
 
 import imr_fast
 from imr_fast import startup
+from imr_fast.cli import doctor
 from imr_fast.errors import BackendError
 from imr_fast.kernels import FallbackWarning, autotune, check, dt, registry, select
+from imr_fast.reports import plots
 from imr_fast.tasks.mazes import io as maze_io
 from imr_fast.tasks.mazes.task import lattice_maze
-from tests.helpers import batch_for, lively_dt, small_eqr
+from tests.helpers import TINY, batch_for, flags, lively_dt, small_eqr
 from tests.kernels import planted
 from tests.kernels.catalogue import H100
 from tests.kernels.planted import AlsoRight, Right, plant
@@ -391,6 +393,30 @@ def test_solving_one_puzzle_starts_no_child(command, children, judged, model):
         Path(puzzle).write_text(maze_io.to_text(lattice_maze(9, True, "0")))
     command("solve", model, puzzle, "--device", "cpu", "--precision", "float32")
     assert not children.started and not judged
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["evaluate", "sudoku-small", "--data", "sudoku", "--limit", 2, "--depth", 4, "--lyapunov"],
+        ["evaluate", "dt-maze-small", "--data", "ood-mazes:9", "--limit", 2, "--depth", 4],
+        ["predict", "dt-maze-small", "--data", "ood-mazes:9", "--limit", 2, "--depth", 4],
+        ["train", *flags(TINY | {"evaluate": True})],
+    ],
+    ids=lambda arguments: " ".join(arguments[:2]),
+)
+def test_no_part_of_a_small_command_checks(monkeypatch, command, children, judged, arguments):
+    monkeypatch.setattr(plots, "accuracy_plots", lambda _: {})
+    command(*arguments, "--device", "cpu", "--precision", "float32", "--out", "out")
+    assert not children.started and not judged
+
+
+def test_doctor_on_a_gpu_stores_what_it_finds(monkeypatch, command):
+    plant(monkeypatch, planted.Wrong, Right)
+    monkeypatch.setattr(doctor, "PAPER_SIZES", {"DT": ("dt", (4,))})
+    printed = command("doctor", "--device", "cpu", status=1)
+    assert "float16" in printed and "wrong" in printed and printed.count("chosen") == 2
+    assert len(autotune.stored_records()) == 2
 
 
 def test_a_thousand_mazes_to_depth_5000_are_worth_the_check(monkeypatch, children):

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from imr_fast import startup
 from imr_fast.core.loop import LAST_CHANGED, MEAN_CHANGED, MEAN_WRONG, Loop
 from imr_fast.core.noise import Noise
 from imr_fast.core.tensors import accumulate_dtype
@@ -221,7 +222,7 @@ def advance(
     """
     from imr_fast.kernels import select  # which imports this module
 
-    with torch.no_grad():
+    with torch.no_grad(), startup.job(examples=len(x), depth=steps):
         plan = select.choose("dt", backend, x, (len(weights[0]),))
         loop = build(plan, weights, x, Noise(noise, seeds=seeds))[0].loop(state)
         loop.resume(None, None, depth)

@@ -1,5 +1,0 @@
-"""TEMPORARY."""
-
-# ruff: noqa
-# type: ignore
-from imr_fast.kernels.common import adder
