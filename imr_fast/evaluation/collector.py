@@ -33,8 +33,8 @@ from imr_fast.evaluation.scoring import (
     CONVERGENCE_WINDOW,
     RESIDUAL_WINDOW,
     Answers,
-    Figures,
     HeadWindow,
+    Readings,
 )
 from imr_fast.reports.report import Row
 
@@ -182,7 +182,7 @@ class Collector:
 
     def _follow(self, numbers: np.ndarray, rows: np.ndarray, window: HeadWindow) -> None:
         """Count the scores of the trajectories in those rows, and end the ones that are done."""
-        job, outcomes, figures = self.job, self._outcomes, window.figures
+        job, outcomes, readings = self.job, self._outcomes, window.readings
         depth = job.options.depth
         before = outcomes.updates[numbers]
         reached = before + window.steps
@@ -191,8 +191,8 @@ class Collector:
             self._shard.results.backends.add(window.backend)
 
         halted_at = np.zeros_like(reached)
-        if figures.halted_at is not None:
-            halted_at = figures.halted_at[rows].astype(np.int64)
+        if readings.halted_at is not None:
+            halted_at = readings.halted_at[rows].astype(np.int64)
         counted = np.where(halted_at, halted_at - before, window.steps)  # updates of this window
         flags, measures = _scores_of(job, window, rows, int(before[0]), counted)
         self._record(numbers, before, flags, measures)
@@ -200,9 +200,9 @@ class Collector:
         finite = flags[-1] & NON_FINITE == 0
         halted = finite & (halted_at > 0)
         settled = np.zeros_like(finite)
-        if figures.settled is not None:
+        if readings.settled is not None:
             is_between = (job.burn_in < reached) & (reached < depth)
-            settled = (figures.settled[rows] > 0) & is_between & finite & ~halted
+            settled = (readings.settled[rows] > 0) & is_between & finite & ~halted
         ends = ~finite | halted | settled | (reached == depth)
         self._shard.count(len(rows) * window.steps + int((depth - reached[ends]).sum()))
         if not ends.any():
@@ -216,15 +216,11 @@ class Collector:
             self._hold(numbers[row], flags[-1, row], measures[-1, row])
         done = ends & finite
         if done.any():
-            self._note_dynamics(numbers[done], rows[done], window.steps - counted[done], figures)
-            answers = cast(Answers, window.answers)
-            if done.sum() < len(window.labelled.target):
-                answers = select_rows(answers, upload(rows[done], job.device))
+            self._note_dynamics(numbers[done], rows[done], window.steps - counted[done], readings)
             if settled.any():
-                labelled = window.labelled.select(upload(rows[settled], job.device))
-                last_window = flags[:, settled], measures[:, settled]
-                self._extrapolate(numbers[settled], labelled, answers, settled[done], *last_window)
-            self._answers.append((numbers[done], self._for_rows(answers)))
+                last_scores = flags[:, settled], measures[:, settled]
+                self._extrapolate(numbers[settled], rows[settled], window, *last_scores)
+            self._keep_answers(numbers[done], rows[done], window)
         self._close_buckets(numbers[ends])
 
     def _record(
@@ -237,9 +233,8 @@ class Collector:
         for readout, bit in enumerate((MEAN_CHANGED, LAST_CHANGED)):
             changed = flags[::-1] & bit > 0
             moved = changed.any(0)
-            outcomes.settled_at[numbers[moved], readout] = (before + steps - changed.argmax(0))[
-                moved
-            ]
+            last_change = before + steps - changed.argmax(0)
+            outcomes.settled_at[numbers[moved], readout] = last_change[moved]
 
         rows = np.flatnonzero(numbers % self._restarts == 0)  # only the first restart has curves
         rows = rows[self._bucket_of[numbers[rows] // self._restarts].argsort(kind="stable")]
@@ -264,7 +259,7 @@ class Collector:
         self._record_tail(number, np.full(left, flags & NON_FINITE), held)
 
     def _note_dynamics(
-        self, numbers: np.ndarray, rows: np.ndarray, ignored: np.ndarray, figures: Figures
+        self, numbers: np.ndarray, rows: np.ndarray, ignored: np.ndarray, readings: Readings
     ) -> None:
         """Note how trajectories moved at their end, which was `ignored` updates ago."""
 
@@ -272,44 +267,48 @@ class Collector:
             return values[-1 - ignored - np.arange(count)[:, None], rows]
 
         outcomes = self._outcomes
-        outcomes.residual[numbers] = newest(figures.residuals, RESIDUAL_WINDOW).max(0)
-        seen = len(figures.returns) - ignored
-        returns = (figures.returns[:, rows] > 0) | (
-            np.arange(len(figures.returns))[:, None] >= seen
+        outcomes.residual[numbers] = newest(readings.residuals, RESIDUAL_WINDOW).max(0)
+        seen = len(readings.returns) - ignored
+        returns = (readings.returns[:, rows] > 0) | (
+            np.arange(len(readings.returns))[:, None] >= seen
         )
         period = shortest_period(torch.from_numpy(returns.T)).numpy()
         outcomes.period[numbers] = np.where(period <= seen, period, 0)
-        if figures.changes is not None:
-            outcomes.logit_change[numbers] = newest(figures.changes, CONVERGENCE_WINDOW).mean(0)
-        if figures.lyapunov is not None:
-            outcomes.lyapunov[numbers] = figures.lyapunov[rows]
-            outcomes.regime[numbers] = figures.regime[rows]
+        if readings.changes is not None:
+            outcomes.logit_change[numbers] = newest(readings.changes, CONVERGENCE_WINDOW).mean(0)
+        if readings.lyapunov is not None:
+            outcomes.lyapunov[numbers] = readings.lyapunov[rows]
+            outcomes.regime[numbers] = readings.regime[rows]
 
     def _extrapolate(
         self,
         numbers: np.ndarray,
-        labelled: LabelledBatch,
-        answers: Answers,
-        is_settled: np.ndarray,
+        rows: np.ndarray,
+        window: HeadWindow,
         flags: np.ndarray,
         measures: np.ndarray,
     ) -> None:
-        """Complete the settled trajectories' curves, and their rows of `answers`."""
-        rows = upload(np.flatnonzero(is_settled), self.job.device)
-        mean, limit = answers.logits["mean"][rows], answers.logits["limit"][rows]
+        """Complete settled trajectories' curves, and put their final answers into the window."""
+        answers = cast(Answers, window.answers)
+        on_device = upload(rows, self.job.device)
+        labelled = window.labelled.select(on_device)
+        mean, limit = (answers.logits[name][on_device] for name in ("mean", "limit"))
         rest = Extrapolation(self.job, labelled, self._outcomes.updates[numbers], mean, limit)
         tails = rest.tails(flags, measures, self._outcomes.period[numbers])
         for number, tail in zip(numbers, tails, strict=True):
             self._record_tail(number, *tail)
         logits = rest.final_logits()
-        answers.logits["mean"][rows] = logits
-        answers.predictions["mean"][rows] = labelled.predict(logits)
+        answers.logits["mean"][on_device] = logits
+        answers.predictions["mean"][on_device] = labelled.predict(logits)
 
-    def _for_rows(self, answers: Answers) -> Answers:
-        """Copy to the host what `describe` needs of some answers."""
-        names = [self.job.readout] if self._restarts > 1 else []
-        logits = {name: answers.logits[name] for name in names}
-        return map_tensors(Tensor.cpu, Answers(answers.predictions, logits))
+    def _keep_answers(self, numbers: np.ndarray, rows: np.ndarray, window: HeadWindow) -> None:
+        """Copy to the host what `describe` needs of those rows' answers."""
+        answers = cast(Answers, window.answers)
+        pooled = [self.job.readout] if self._restarts > 1 else []
+        answers = Answers(answers.predictions, {name: answers.logits[name] for name in pooled})
+        if len(rows) < len(window.labelled.target):
+            answers = select_rows(answers, upload(rows, self.job.device))
+        self._answers.append((numbers, map_tensors(Tensor.cpu, answers)))
 
     def _close_buckets(self, ended: np.ndarray) -> None:
         """Note the buckets in which these trajectories were the last to run."""
@@ -383,15 +382,15 @@ def _scores_of(
 
     They are 0 at depths that are not scored. After its `counted` updates, a row keeps its scores.
     """
-    figures, steps = window.figures, window.steps
+    readings, steps = window.readings, window.steps
     flags = np.zeros((steps, len(rows)), np.uint8)
     measures = np.zeros((steps, len(rows), FIRST_METRIC + len(job.metrics), 2), np.float32)
-    if figures.scored is not None:
+    if readings.scored is not None:
         is_scored = job.is_scored[before + 1 : before + 1 + steps]
-        flags[is_scored] = figures.scored.flags[:, rows]
-        measures[is_scored] = figures.scored.measures[:, rows]
-    if figures.finite is not None:
-        flags[-1, figures.finite[rows] == 0] |= NON_FINITE
+        flags[is_scored] = readings.scored.flags[:, rows]
+        measures[is_scored] = readings.scored.measures[:, rows]
+    if readings.finite is not None:
+        flags[-1, readings.finite[rows] == 0] |= NON_FINITE
     # Once non-finite, always so: a ReLU or a tanh can hide an overflow again.
     flags |= np.maximum.accumulate(flags & NON_FINITE)
     for row in np.flatnonzero(counted < steps):

@@ -1,8 +1,8 @@
 """The one driver of evaluating, predicting and solving, and the evaluation that runs on it.
 
 `drive` keeps a batch of trajectories full, and reads results while the device works on. A
-`Workload` says how to start and advance them. The evaluation's is `Scoring`, which hands each
-window to a `Collector` for each head.
+`Workload` says how to start and advance them. That of an evaluation has a `BatchScorer` compute
+each window, and hands it to a `Collector` for each head.
 """
 
 import abc
@@ -34,7 +34,7 @@ from imr_fast.errors import naming
 from imr_fast.evaluation.collector import Collector, Segment
 from imr_fast.evaluation.job import Job
 from imr_fast.evaluation.preflight import check_values
-from imr_fast.evaluation.scoring import Carried, Scorer, Window
+from imr_fast.evaluation.scoring import BatchScorer, Carried, Window
 from imr_fast.kernels import registry
 
 T = TypeVar("T")
@@ -277,7 +277,7 @@ def start_examples(job: Job, x: Any, indices: Any, restarts: Any = 0) -> Traject
     )
 
 
-class Scoring(Workload[None]):
+class EvaluationWorkload(Workload[None]):
     """The evaluation of a segment, for one head or for many on one trajectory.
 
     Trajectory n is restart n % restarts of the segment's example n // restarts.
@@ -287,7 +287,7 @@ class Scoring(Workload[None]):
         self._collectors = collectors
         self._jobs = [collector.job for collector in collectors]
         self._segment = segment
-        self._scorer: Scorer | None = None
+        self._scorer: BatchScorer | None = None
         options = self._options = self._jobs[0].options
         super().__init__(len(segment.indices) * options.restarts, options.depth)
         # These keep something for each row that `Carried` does not hold.
@@ -314,7 +314,7 @@ class Scoring(Workload[None]):
     def advance(self, batch: Batch, steps: int) -> Callable[[], None]:
         if self._scorer is None or self._scorer.trajectory is not batch.trajectory:
             self._scorer = None  # to free the earlier batch first
-            self._scorer = Scorer(self._jobs, batch.trajectory, batch.carried)
+            self._scorer = BatchScorer(self._jobs, batch.trajectory, batch.carried)
         return functools.partial(self._read, batch.numbers, self._scorer.advance(steps))
 
     def _read(self, numbers: np.ndarray, window: Window) -> None:

@@ -410,7 +410,7 @@ def _run_pass(members: list[Evaluation]) -> None:
     jobs = [member.job for member in members]
     extra_states = STATES_FOR_A_HEAD * (len(members) - 1) + STATES_FOR_TANGENTS * options.lyapunov
     whole_logits = not all(map(scores_in_pieces, jobs))
-    examples = max(np.count_nonzero(member.shard.needs) for member in members)
+    examples = max(int(np.count_nonzero(member.shard.needs)) for member in members)
     with (
         startup.job(examples=examples, depth=options.depth * options.restarts),
         seeded(options.seed, job.device),
@@ -455,7 +455,7 @@ def _run_part(
             for job, member in zip(jobs, members, strict=True)
         ]
         try:
-            for _ in loop.drive(loop.Scoring(collectors, segment), rows, jobs[0].device):
+            for _ in loop.drive(loop.EvaluationWorkload(collectors, segment), rows, jobs[0].device):
                 pass
             continue
         except torch.OutOfMemoryError:

@@ -1,7 +1,7 @@
 """One window of an evaluation on the device: its updates, both readouts' scores, and observers.
 
-All of it is only queued. The host reads a window's `Figures` later, in one copy. To measure
-something new between two updates, add an `Observer`, and a field of `Figures` for its result.
+All of it is only queued. The host reads a window's `Readings` later, in one copy. To measure
+something new between two updates, add an `Observer`, and a field of `Readings` for its result.
 """
 
 import functools
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from imr_fast.core.loop import StateDistances, flags_of
+from imr_fast.core.loop import Scores, StateDistances, flags_of
 from imr_fast.core.model import Dynamics, info_of
 from imr_fast.core.noise import Noise
 from imr_fast.core.task import LabelledBatch
@@ -55,7 +55,7 @@ class Scored(NamedTuple):
 
 
 @dataclass
-class Figures:
+class Readings:
     """What a window measures for one head. The fields are tensors, and arrays once they are read.
 
     `residuals` and `changes` begin with the last values from before the window.
@@ -97,25 +97,25 @@ class HeadWindow:
     steps: int
     backend: str
     labelled: LabelledBatch
-    figures: Figures
+    readings: Readings
     answers: Answers | None
 
 
 class Window:
-    """A window that is queued, with all heads' figures packed for one copy to the host."""
+    """A window that is queued, with all heads' readings packed for one copy to the host."""
 
     def __init__(self, heads: list[HeadWindow]) -> None:
         self._heads = heads
-        tensors = tensors_in([head.figures for head in heads])
+        tensors = tensors_in([head.readings for head in heads])
         self._tensors = {id(tensor): tensor for tensor in tensors}  # the heads share some
         self._packed = torch.cat([tensor.flatten() for tensor in self._tensors.values()])
 
     def read(self) -> list[HeadWindow]:
-        """Return the heads' results, with arrays of real numbers as their figures."""
+        """Return the heads' results, with arrays of real numbers as their readings."""
         ends = np.cumsum([tensor.numel() for tensor in self._tensors.values()])
         pieces = dict(zip(self._tensors, np.split(self._packed.cpu().numpy(), ends), strict=False))
         for head in self._heads:
-            head.figures = map_tensors(lambda t: pieces[id(t)].reshape(t.shape), head.figures)
+            head.readings = map_tensors(lambda t: pieces[id(t)].reshape(t.shape), head.readings)
         return self._heads
 
 
@@ -127,7 +127,7 @@ def scores_in_pieces(job: Job) -> bool:
     return is_tokenwise and not needs_whole
 
 
-class Head:
+class HeadScorer:
     """One model's two readouts of a trajectory, scored in plain PyTorch or by the loop itself.
 
     Args:
@@ -241,7 +241,7 @@ class Head:
         self._scores.append(Scored(flags, measures))
 
 
-class SeparateHead(Head):
+class SeparateHeadScorer(HeadScorer):
     """Another model's head on the trajectory's states, where the loop cannot sum for it."""
 
     @functools.cached_property
@@ -272,15 +272,15 @@ class Observer:
         """Look at the batch, `step` updates into the window."""
         raise NotImplementedError
 
-    def finish(self, figures: list[Figures], logits: list[dict[str, Tensor]]) -> None:
-        """End the window, and add to each head's figures or to its final logits."""
+    def finish(self, readings: list[Readings], logits: list[dict[str, Tensor]]) -> None:
+        """End the window, and add to each head's readings or to its final logits."""
         raise NotImplementedError
 
 
 class Halting(Observer):
     """Keeps each example's logits from the first look at which its halting logit is positive."""
 
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: HeadScorer) -> None:
         self._head = head
 
     def begin(self, steps: int) -> Iterable[int]:
@@ -309,15 +309,15 @@ class Halting(Observer):
         kept = {name: each.where(has_halted, logits[name]) for name, each in self._logits.items()}
         return logits | kept
 
-    def finish(self, figures: list[Figures], logits: list[dict[str, Tensor]]) -> None:
-        figures[0].halted_at = self._halted_at
+    def finish(self, readings: list[Readings], logits: list[dict[str, Tensor]]) -> None:
+        readings[0].halted_at = self._halted_at
         logits[0] = self._or_kept(logits[0])
 
 
 class Convergence(Observer):
     """Measures how far the last state's logits move, by which a restart can be chosen."""
 
-    def __init__(self, head: Head, carried: Carried) -> None:
+    def __init__(self, head: HeadScorer, carried: Carried) -> None:
         self._head = head
         self._carried = carried
 
@@ -339,19 +339,19 @@ class Convergence(Observer):
             self._changes.append(by_example(change).mean(1))
         self._before = logits
 
-    def finish(self, figures: list[Figures], logits: list[dict[str, Tensor]]) -> None:
+    def finish(self, readings: list[Readings], logits: list[dict[str, Tensor]]) -> None:
         if self._changes:
             number = self._head.number
             earlier = self._carried.changes.get(number)
             changes, newest = _after(earlier, torch.stack(self._changes), CONVERGENCE_WINDOW)
-            figures[number].changes = changes
+            readings[number].changes = changes
             self._carried.changes[number] = newest
 
 
 class MostConfident(Observer):
     """Keeps the logits of each example's most confident depth: Deep Thinking's own readout."""
 
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: HeadScorer) -> None:
         self._head = head
         self._best: tuple[Tensor, Tensor] | None = None  # the confidence and the logits
 
@@ -366,7 +366,7 @@ class MostConfident(Observer):
         is_better = per_example(confidence > best, logits)
         self._best = confidence.maximum(best), logits.where(is_better, best_logits)
 
-    def finish(self, figures: list[Figures], logits: list[dict[str, Tensor]]) -> None:
+    def finish(self, readings: list[Readings], logits: list[dict[str, Tensor]]) -> None:
         if self._best is not None and logits:
             logits[self._head.number]["max_confidence"] = self._best[1]
 
@@ -396,16 +396,16 @@ class Lyapunov(Observer):
             with Snapshot(self._twin.modules or (), state):  # so that it draws as the step will
                 self._tangents.push(self._twin, state, reached, counts=reached >= self._depth // 2)
 
-    def finish(self, figures: list[Figures], logits: list[dict[str, Tensor]]) -> None:
+    def finish(self, readings: list[Readings], logits: list[dict[str, Tensor]]) -> None:
         if self._trajectory.depths[0] == self._depth:
             exponent = self._tangents.exponents()[:, 0]
             regime = self._motion.regimes(exponent)
-            for each in figures:
+            for each in readings:
                 each.lyapunov = exponent
                 each.regime = regime
 
 
-def _last_updates(head: Head, steps: int, count: int) -> int:
+def _last_updates(head: HeadScorer, steps: int, count: int) -> int:
     """Count the next window's updates that may be among the last `count` of some trajectory."""
     options = head.job.options
     if options.stops:
@@ -422,7 +422,7 @@ def _after(earlier: Tensor | None, values: Tensor, count: int) -> tuple[Tensor, 
     return joined, joined[-count:].T
 
 
-class Scorer:
+class BatchScorer:
     """Advances one batch a window at a time, for all the jobs that share its trajectory."""
 
     def __init__(self, jobs: Sequence[Job], trajectory: Trajectory, carried: Carried) -> None:
@@ -436,7 +436,7 @@ class Scorer:
                 loop.add_heads([cast(Any, job.model).head_weights() for job in jobs[1:]])
             self._heads = []
             for number, job in enumerate(jobs):
-                kind = Head if self.is_fused or number == 0 else SeparateHead
+                kind = HeadScorer if self.is_fused or number == 0 else SeparateHeadScorer
                 self._heads.append(kind(job, trajectory, carried.target, number))
             self._observers = self._choose_observers()
         if not self.is_fused and loop.total is not None:
@@ -477,6 +477,7 @@ class Scorer:
         """Queue a window of `steps` updates."""
         trajectory, job = self.trajectory, self._job
         reached = int(trajectory.depths.max())
+        # Only the end of a trajectory is watched, and the loop pauses only where something looks.
         watched = _last_updates(self._heads[0], steps, max(RESIDUAL_WINDOW, job.options.window))
         looks: dict[int, list[Callable[[int], None]]] = {steps - watched: [], steps: []}
         for observer in self._observers:
@@ -504,14 +505,19 @@ class Scorer:
             scores: Sequence[Scored | None] = self._by_head(join_rows(fused_scores))
         else:
             scores = [head.take_scores() for head in self._heads]
-        return self._finish(steps, watched, [Figures(scored) for scored in scores])
+        readings = [Readings(scored) for scored in scores]
+        if watched:
+            self._read_distances(watched, readings)
+        return self._finish(steps, readings)
 
     def _after_update(self, depth: int, watch: StateDistances | None) -> None:
         if watch is not None:
             watch.look(self.trajectory.loop)
+        # With stopping, the rows differ in depth, and one that has ended may be past the full one.
+        is_scored = self._job.options.stops or self._job.is_scored[depth]
         for head in self._heads:
             head.follow()
-            if self._job.is_scored[depth]:
+            if is_scored:
                 head.score()
 
     @functools.cached_property
@@ -522,49 +528,49 @@ class Scorer:
         cells = by_example(self._heads[0].labelled.scored).sum(1, keepdim=True)
         return cells.clamp(min=1).repeat(len(self._heads), 1)
 
-    def _by_head(self, scores: Any) -> list[Scored]:
+    def _by_head(self, scores: Scores) -> list[Scored]:
         measures = torch.stack([scores.wrong, scores.loss / self._loss_divisor], 2)
         rows = len(self.trajectory)
         return list(map(Scored, scores.flags.split(rows, 1), measures.split(rows, 1)))
 
-    def _finish(self, steps: int, watched: int, figures: list[Figures]) -> Window:
-        trajectory, carried, options = self.trajectory, self._carried, self._job.options
-        if watched:
-            distances = self.watch.distances(watched)
-            residuals, newest = _after(carried.residuals, distances[..., 0], RESIDUAL_WINDOW)
-            carried.residuals = newest
-            returns = distances[..., 1] < return_tolerance(self.watch.before.dtype)
-            for each in figures:
-                each.residuals = residuals
-                each.returns = returns
+    def _read_distances(self, watched: int, readings: list[Readings]) -> None:
+        distances = self.watch.distances(watched)
+        residuals, newest = _after(self._carried.residuals, distances[..., 0], RESIDUAL_WINDOW)
+        self._carried.residuals = newest
+        returns = distances[..., 1] < return_tolerance(self.watch.before.dtype)
+        for each in readings:
+            each.residuals = residuals
+            each.returns = returns
 
+    def _finish(self, steps: int, readings: list[Readings]) -> Window:
+        """Complete the readings, and add the answers if a finite trajectory may end here."""
+        trajectory, options = self.trajectory, self._job.options
         may_end = options.stops or trajectory.depths.max() == options.depth
         keeps_logits = options.early_stop or options.restarts > 1
         needs_logits = keeps_logits or self.is_fused or options.halt or options.max_confidence
         logits = []
         with no_host_sync():
-            for head, each in zip(self._heads, figures, strict=True):
+            for head, each in zip(self._heads, readings, strict=True):
                 if may_end and needs_logits:
                     logits.append({name: head.logits(name) for name in READOUTS})
                     each.finite = head.is_finite(logits[-1]["mean"])
                 elif not self.is_fused:  # a fused loop flags its own overflows
                     each.finite = head.is_finite(head.sums()[0])
         for observer in self._observers:
-            observer.finish(figures, logits)
-        if options.early_stop:
-            figures[0].settled, logits[0]["limit"] = self._settled(steps)
+            observer.finish(readings, logits)
 
+        backend = trajectory.dynamics.backend
         windows = []
         for number, head in enumerate(self._heads):
             answers = None
             if logits:
-                read = [name for name in logits[number] if name != "limit"]
-                predictions = {name: head.labelled.predict(logits[number][name]) for name in read}
+                predictions = {name: head.labelled.predict(z) for name, z in logits[number].items()}
                 answers = Answers(predictions, logits[number] if keeps_logits else {})
             elif may_end and head.predictions is not None:
                 answers = Answers(dict(zip(READOUTS, head.predictions, strict=True)), {})
-            backend = trajectory.dynamics.backend
-            windows.append(HeadWindow(steps, backend, head.labelled, figures[number], answers))
+            windows.append(HeadWindow(steps, backend, head.labelled, readings[number], answers))
+        if options.early_stop:
+            readings[0].settled, logits[0]["limit"] = self._settled(steps)
         return Window(windows)
 
     def _settled(self, steps: int) -> tuple[Tensor, Tensor]:

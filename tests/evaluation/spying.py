@@ -1,4 +1,4 @@
-from imr_fast.evaluation.loop import Scoring
+from imr_fast.evaluation.loop import EvaluationWorkload
 from imr_fast.kernels import select
 from imr_fast.kernels.eqr import loops
 from imr_fast.models.eqr import EqRDynamics
@@ -7,13 +7,13 @@ from tests import recording
 
 def batches_of(monkeypatch):
     """A list that receives the rows' depths before each window of an evaluation."""
-    batches, advance = [], Scoring.advance
+    batches, advance = [], EvaluationWorkload.advance
 
     def spy(scoring, batch, steps):
         batches.append(batch.trajectory.depths)
         return advance(scoring, batch, steps)
 
-    monkeypatch.setattr(Scoring, "advance", spy)
+    monkeypatch.setattr(EvaluationWorkload, "advance", spy)
     return batches
 
 

@@ -19,7 +19,7 @@ from tests.kernels.conftest import quicker_interpreter  # noqa: F401
 
 @pytest.fixture(autouse=True)
 def no_separate_heads(monkeypatch):
-    monkeypatch.delattr(scoring, "SeparateHead")
+    monkeypatch.delattr(scoring, "SeparateHeadScorer")
 
 
 def examples_for(model, count=3, image=(7, 10)):

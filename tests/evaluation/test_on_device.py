@@ -9,13 +9,14 @@ import imr_fast
 from imr_fast.core.tensors import tensors_in
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.evaluation.job import Job, Options
-from imr_fast.evaluation.scoring import Carried, Scorer
+from imr_fast.evaluation.scoring import BatchScorer, Carried
 from imr_fast.evaluation.solve import solve_batch
 from imr_fast.tasks.mazes.task import Pixels
 from imr_fast.tasks.sources import load_data
 from imr_fast.tasks.sudoku.task import Sudoku
 from tests import outside, recording
 from tests.evaluation.spying import batches_of, record_fused_loops
+from tests.evaluation.test_defaults import counter
 from tests.helpers import DEVICE, DT32, batch_for, lively_dt, small_eqr
 from tests.kernels.conftest import quicker_interpreter  # noqa: F401
 
@@ -99,7 +100,7 @@ def test_the_native_watch_equals_the_plain_one(two_threads, monkeypatch, name):
     for backend in ("native", "reference"):
         with torch.no_grad():
             trajectory = Trajectory(model, x, seeds=torch.arange(3), backend=backend)
-            scorer = Scorer([job], trajectory, Carried(target))
+            scorer = BatchScorer([job], trajectory, Carried(target))
             scorer.advance(5), scorer.advance(5)
         assert scorer.is_fused == (backend == "native")
         found.append(tensors_in((scorer.watch.norms, scorer.watch.sums, scorer.watch.observed)))
@@ -138,6 +139,15 @@ def test_a_recorded_window_of_the_fused_loop(monkeypatch):
     found = imr_fast.run_evaluation(model, tokens(5), backend="reference", **options)
     assert_same_reports(found, plain)
     assert found["stopped_examples"] == found["examples"] == 4 and fused_loops
+
+
+def test_a_row_that_is_done_may_run_on_beside_the_others(graphed):
+    """A GPU's batch of four keeps its shape when one row reaches the full depth."""
+    model, data = counter([3, 3, 3, 900, 900, 900, 900])
+    options = {"depth": 250, "halt": True, "batch": 4}
+    late = imr_fast.run_evaluation(model, data, **options)
+    graphed.off()
+    assert_same_reports(late, imr_fast.run_evaluation(model, data, **options))
 
 
 @pytest.mark.parametrize("options", [{"depth": 25}, {"early_stop": True, "depth": 73}])

@@ -12,12 +12,12 @@ import torch
 import imr_fast
 from imr_fast import cli
 from imr_fast.errors import BackendError
-from imr_fast.evaluation.loop import Scoring
+from imr_fast.evaluation.loop import EvaluationWorkload
 from imr_fast.evaluation.solve import solve_batch
 from imr_fast.kernels import registry, select
 from imr_fast.reports.tables import remarks
-from imr_fast.tasks.mazes import files as maze_files
-from imr_fast.tasks.mazes import grids as mazes
+from imr_fast.tasks.mazes import io as maze_files
+from imr_fast.tasks.mazes import task as mazes
 from imr_fast.tasks.mazes.task import MazeImages
 from imr_fast.tasks.sources import load_data
 from tests.helpers import DT32, FIXTURES, python, small_eqr
@@ -137,7 +137,7 @@ def test_overflows_run_again_in_float32_and_the_model_stays_as_it_was(how):
 
 
 def test_one_restart_that_overflows_sends_the_whole_example_again(monkeypatch):
-    advance, ran = Scoring.advance, []
+    advance, ran = EvaluationWorkload.advance, []
 
     def overflow_once(scoring, batch, steps):
         if batch.trajectory.model.dtype == torch.float32:
@@ -146,7 +146,7 @@ def test_one_restart_that_overflows_sends_the_whole_example_again(monkeypatch):
             batch.trajectory.loop.state[0][5] = torch.inf
         return advance(scoring, batch, steps)
 
-    monkeypatch.setattr(Scoring, "advance", overflow_once)
+    monkeypatch.setattr(EvaluationWorkload, "advance", overflow_once)
     model = small_eqr(cells=16).compute_in(torch.float16)
     report = imr_fast.run_evaluation(model, "sudoku:size=4", limit=3, depth=2, restarts=3)
     assert ran == [3] and [row.rerun_in_float32 for row in report.rows] == [False, True, False]
