@@ -31,14 +31,14 @@ def under_torchrun():
     for out in ("first", "second"):
         assert imr_fast.run_training(TINY, out=out).step == 4
 
-    update = Trainer._update
+    update = Trainer.train_step
 
-    def signalled(trainer, step):
-        if (rank, step) == (1, 6):
+    def signalled(trainer):
+        if (rank, trainer.step + 1) == (1, 6):
             os.kill(os.getpid(), 15)
-        return update(trainer, step)
+        return update(trainer)
 
-    with mock.patch.object(Trainer, "_update", signalled), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(Trainer, "train_step", signalled), pytest.raises(KeyboardInterrupt):
         imr_fast.run_training(resume=True, out="first", steps=20, log_every=10)
     assert imr_fast.run_training(resume=True, out="first", steps=6).step == 6
     assert cli.main(["train", "--resume", "--out", "second", "--steps", "5"]) == 0
@@ -75,10 +75,12 @@ def test_a_process_that_fails_waits_for_no_other(launched):
 
 def test_each_process_trains_on_its_own_card(launched, monkeypatch):
     monkeypatch.setattr("imr_fast.training.run.working_device", torch.device)
-    monkeypatch.setattr("imr_fast.training.run.Course", lambda plan, folder, device: device)
-    monkeypatch.setattr("imr_fast.training.run._run", lambda device, listen: device)
+    prepare = mock.Mock(side_effect=ZeroDivisionError)
+    monkeypatch.setattr("imr_fast.training.run.prepare", prepare)
     monkeypatch.setattr(distributed, "on_first", lambda action: action())
-    assert imr_fast.run_training(TINY, device="cuda:0") == torch.device("cuda", 1)
+    with pytest.raises(ZeroDivisionError):
+        imr_fast.run_training(TINY, device="cuda:0")
+    assert prepare.call_args.args[1] == torch.device("cuda", 1)
 
 
 def test_a_device_without_float64(monkeypatch):

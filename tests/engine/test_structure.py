@@ -40,6 +40,7 @@ def deepest_stack(job, **options):
         {"lean": True, "grad_steps": 1},
         {"lean": True, "depth": 50, "grad_steps": 50},
         {"method": "finetune"},
+        {"evaluate": True, "test_depth": 4},
     ],
     ids=str,
 )
