@@ -19,7 +19,8 @@ from torch import Tensor
 from imr_fast.errors import BackendError, InputError
 
 T = TypeVar("T")
-_is_ours = _failed = False  # of the process group
+_is_ours = False  # whether `joined` made the process group
+_failed = False  # whether an error has left `joined`
 # For a caller's own group, where that has only NCCL.
 _of_hosts: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -67,13 +68,13 @@ def own_device(name: str | torch.device) -> str | torch.device:
 
 
 def _leave() -> None:
-    """After an error the others may never come, and NCCL would wait for them."""
+    """End the group at exit; but not after an error, when NCCL would wait for the others."""
     if is_active() and not _failed and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
 
 
 def has_failed() -> bool:
-    """Whether this process has left work that the others may still be waiting in."""
+    """Tell whether this process has left work that the others may still be waiting in."""
     return _failed and is_active()
 
 
@@ -87,8 +88,6 @@ def joined(device: torch.device, *, keep_device: bool = False) -> Iterator[torch
     if not _is_launched():
         yield device
         return
-    if not keep_device:  # TEMPORARY
-        device = torch.device(own_device(device))
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not is_active():
@@ -110,22 +109,24 @@ def joined(device: torch.device, *, keep_device: bool = False) -> Iterator[torch
 
 
 def check_same(what: str, value: object) -> None:
+    """Refuse to go on unless all processes have the same value."""
     if any(other != value for other in gather(value)):
         raise InputError(f"the processes differ in their {what}, so their results cannot be joined")
 
 
 def add_up(tensor: Tensor) -> Tensor:
-    """Sum over the processes, in place."""
+    """Sum a tensor over the processes, in place."""
     if is_active():
         dist.all_reduce(tensor)
     return tensor
 
 
 def anyone(wish: bool) -> bool:
-    """Whether any process has the wish. The hosts agree among themselves, and wait for no GPU."""
+    """Tell whether any process has the wish. The hosts agree without waiting for a GPU."""
     if not is_active():
         return wish
-    votes, world = np.array([wish], np.int64), dist.group.WORLD
+    votes = np.array([wish], np.int64)
+    world = dist.group.WORLD
     if "gloo" not in dist.get_backend_config() and world not in _of_hosts:
         _of_hosts[world] = dist.new_group(backend="gloo")
     dist.all_reduce(torch.from_numpy(votes), group=_of_hosts.get(world))
@@ -134,14 +135,16 @@ def anyone(wish: bool) -> bool:
 
 def share(tensors: Iterable[Tensor]) -> None:
     """Give every process the first one's values, in place."""
-    for tensor in tensors if is_active() else ():
+    if not is_active():
+        return
+    for tensor in tensors:
         shared = tensor.detach().contiguous()
         dist.broadcast(shared, 0)
         tensor.detach().copy_(shared)
 
 
 def gather(value: T) -> list[T]:
-    """Every process's value, in every process."""
+    """Return every process's value, in every process."""
     if not is_active():
         return [value]
     values: list[Any] = [None] * world_size()
@@ -156,10 +159,11 @@ def on_first(action: Callable[[], T]) -> T:
     outcome: list[Any] = [None, None]
     if rank() == 0:
         try:
-            outcome[0] = action()
+            outcome = [action(), None]
         except (InputError, BackendError, OSError) as error:
-            outcome[1] = error
+            outcome = [None, error]
     dist.broadcast_object_list(outcome)
-    if outcome[1] is not None:
-        raise outcome[1]
-    return outcome[0]
+    result, failure = outcome
+    if failure is not None:
+        raise failure
+    return result

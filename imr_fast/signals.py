@@ -14,12 +14,14 @@ _FURTHER = [
 
 
 def _is_free(number: int) -> bool:
-    """Not if nohup ignores it, or the caller has a use for it."""
+    """Tell whether we may handle a signal: not if nohup ignores it, or the caller handles it."""
     handler = signal.getsignal(number)
     return handler == signal.SIG_DFL or isinstance(getattr(handler, "__self__", None), StopRequest)
 
 
 class Interrupted(KeyboardInterrupt):
+    """A stop by a signal, with the exit status that it calls for and advice on going on."""
+
     def __init__(self, number: int) -> None:
         super().__init__()
         self.status = 128 + number
@@ -50,7 +52,7 @@ class StopRequest:
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
-        """For work that can be dropped anywhere."""
+        """Let a signal raise at once, for work that can be dropped anywhere."""
         self._at_once = True
         try:
             if self.requested:
@@ -60,10 +62,9 @@ class StopRequest:
             self._at_once = False
 
     def __enter__(self) -> Self:
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (
-            (signal.SIGINT, signal.SIGTERM, *filter(_is_free, _FURTHER)) if on_main_thread else ()
-        )
+        numbers = [signal.SIGINT, signal.SIGTERM, *filter(_is_free, _FURTHER)]
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []  # only the main thread may set a handler
         self._handlers = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 

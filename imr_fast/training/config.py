@@ -4,6 +4,7 @@
 keyword and an attribute. To add one, give its group a documented field, and `Keywords` a line.
 """
 
+import contextlib
 import dataclasses
 import json
 import numbers
@@ -417,11 +418,12 @@ def _typed(name: str, value: Any) -> Any:
         return str(value)
     if name == "init_config" and isinstance(value, dict):
         return json.dumps(value)
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e300:
-        if float in kinds:
-            return float(value)
-        if int in kinds and float(value).is_integer():
-            return int(float(value))
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with contextlib.suppress(OverflowError):
+            if float in kinds:
+                return float(value)
+            if int in kinds and float(value).is_integer():
+                return int(float(value))
     wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
     raise InputError(f"{name} must be {wanted[kinds[0]]}, not {value!r}")
 

@@ -21,7 +21,7 @@ from imr_fast.reports.compare import Comparison, compare
 from imr_fast.reports.report import READOUTS, Report
 from imr_fast.signals import advising
 from imr_fast.training.prepare import Plan, Setup, prepare
-from imr_fast.training.presets import PRESETS
+from imr_fast.training.presets import PRESETS, with_decay_following
 from imr_fast.training.run import (
     claim,
     final_evaluation,
@@ -119,6 +119,8 @@ def _plan_heads(
             raise InputError(f"{root}: holds no run to resume")
         first_settings, _ = next(iter(begun.values()))
         written = {**first_settings, **written}
+    else:
+        written = with_decay_following(written, called)
 
     plans = {}
     for folder, variant in folders.items():
@@ -144,9 +146,8 @@ def _check_folders(root: Path, plans: Mapping[Path, Plan]) -> None:
 
 def _drop_comparison(root: Path, setups: Mapping[Path, Setup]) -> None:
     """Delete an earlier comparison if any of its heads is about to change."""
-    if any(
-        each.record is None or each.record.step < each.settings.steps for each in setups.values()
-    ):
+    plans = [setup.plan for setup in setups.values()]
+    if any(plan.record is None or plan.record.step < plan.settings.steps for plan in plans):
         for path in reports.written_in(root, reports.COMPARISON):
             path.unlink()
 

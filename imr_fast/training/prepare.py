@@ -58,7 +58,7 @@ class Plan:
         model: The caller's own, or that of `init`. None if it is to be built or restored.
         is_own: Whether the caller brought the model.
         in_memory: The data that the caller brought, by the name of its setting.
-        checkpoint: What a resumed run goes on from.
+        checkpoint: What a resumed run goes on from, and `record` is what it says of the run.
         base_sha256: As in RunRecord, and so is `attributes_sha256`.
     """
 
@@ -68,6 +68,7 @@ class Plan:
     task: Task | None
     in_memory: dict[str, Any]
     checkpoint: Checkpoint | None
+    record: RunRecord | None
     base_sha256: str | None
     attributes_sha256: list[str]
 
@@ -88,6 +89,7 @@ class Setup:
         notes: Sentences that the user must see before the first update.
     """
 
+    plan: Plan
     settings: Settings
     model: Trainable
     precision: AbstractContextManager[Any]
@@ -102,12 +104,8 @@ class Setup:
     start_only: set[Tensor]
     uses_graphs: bool
     trims_padding: bool
-    checkpoint: Checkpoint | None
-    record: RunRecord | None
     data_sha256: str
     validation_sha256: str
-    base_sha256: str | None
-    attributes_sha256: list[str]
     summary: str
     notes: list[str]
 
@@ -119,14 +117,15 @@ def prepare(plan: Plan, device: torch.device, like: Setup | None = None) -> Setu
         like: A run on the same data, which is then not read again.
     """
     settings = plan.settings
-    record = plan.checkpoint and RunRecord.of(plan.checkpoint)
+    record = plan.record
     notes = _notes_on_resuming(settings, record) if record else []
 
+    # The model and the data. One that exists says how the data is to be encoded.
     model = plan.model
     if model is None and plan.checkpoint is not None:
         with naming(settings.out):
             model = build_model(plan.checkpoint, ema=False)
-    asked = _asked_task(plan, record)
+    asked = _asked_task(plan)
     sources = Sources(settings, plan.in_memory, model, asked)
     splits = like.splits if like else _read_splits(sources, record)
     if model is None:
@@ -144,6 +143,7 @@ def prepare(plan: Plan, device: torch.device, like: Setup | None = None) -> Setu
     elif settings.method == "finetune":
         untie_head(model)
 
+    # The task, and whether all three fit each other.
     data, candidates = (each.for_model(model) for each in splits)
     data_sha256 = data.digest()
     distributed.check_same("training data", data_sha256)
@@ -160,11 +160,7 @@ def prepare(plan: Plan, device: torch.device, like: Setup | None = None) -> Setu
         check_targets(train)
     probe = Probe(model, train, precision)
     start_only = _check_trainable(probe, settings)
-    info = info_of(model)
-    # Each process may have drawn its own weights.
-    own = roles_of(model)["head"] if info.head_only else set()
-    weights = [weight for weight in model.parameters() if weight in own]
-    distributed.share(weights or storable_weights(model).values())
+    distributed.share(storable_weights(model).values())  # each process may have drawn its own
 
     asked_task = task if plan.task is not None or settings.task != "auto" else None
     test = like.test if like else sources.test_set(checked.data)
@@ -178,6 +174,7 @@ def prepare(plan: Plan, device: torch.device, like: Setup | None = None) -> Setu
         with precision:
             notes += _check_test_data(model, test, asked_task)
 
+    info = info_of(model)
     uses_graphs = settings.cuda_graph
     if uses_graphs is None:  # a built-in model has not asked for graphs of a user's task
         has_own_task = names.is_code(tasks.name_of(task))
@@ -185,6 +182,7 @@ def prepare(plan: Plan, device: torch.device, like: Setup | None = None) -> Setu
     is_ragged = data.parts[0].lengths is not None
     noun = "puzzles" if isinstance(task, RuledTask) else "examples"
     return Setup(
+        plan=plan,
         settings=settings,
         model=model,
         precision=precision,
@@ -199,12 +197,8 @@ def prepare(plan: Plan, device: torch.device, like: Setup | None = None) -> Setu
         start_only=start_only,
         uses_graphs=uses_graphs,
         trims_padding=is_ragged and info.head_only and not uses_graphs,
-        checkpoint=plan.checkpoint,
-        record=record,
         data_sha256=data_sha256,
         validation_sha256=checked.data.digest(),
-        base_sha256=plan.base_sha256,
-        attributes_sha256=plan.attributes_sha256,
         summary=(
             f"{title_of(model)}; {len(data.parts[0].bounds) - 1:,} {noun} of {data.name}, "
             f"{len(validation):,} for validation; {reason}"
@@ -243,11 +237,12 @@ def _read_splits(sources: Sources, record: RunRecord | None) -> tuple[DataSet, D
     return sources.train_and_validation(hold_out=True)
 
 
-def _asked_task(plan: Plan, record: RunRecord | None) -> Task | None:
+def _asked_task(plan: Plan) -> Task | None:
     """Return the task that the user or the resumed run names, or None if the data is to tell."""
     settings = plan.settings
+    record = plan.record
     asked = plan.task or tasks.named(settings.task)  # which names no code by now
-    earlier = record and record.task
+    earlier = record.task if record else None
     if record is None and settings.method == "finetune" and asked is None:
         earlier = provenance_of(plan.model).task
     if asked is None and names.is_code(earlier):

@@ -330,6 +330,14 @@ def resolve(given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None)
     return Settings(**recipe | given)
 
 
+def with_decay_following(written: Mapping[str, Any], called: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a file's settings. A decay that ends with its steps ends with the call's instead."""
+    ends_with_run = "steps" in written and written.get("decay_steps") == written["steps"]
+    if ends_with_run and called.get("steps"):
+        return {**written, "decay_steps": called["steps"]}
+    return dict(written)
+
+
 def _lifted_caps(given: Mapping[str, Any], recipe: Recipe) -> Recipe:
     """Return no cap for each split whose examples come from data that the user named."""
     lifted: Recipe = {}
@@ -382,7 +390,7 @@ def task_defaults(task: Task | None) -> Recipe:
     return defaults
 
 
-def inherited_data(settings: Settings) -> Recipe:
+def inherited_data(settings: Settings, given: Mapping[str, Any]) -> Recipe:
     """Return the data of a fine-tuning that names none: that which its model was trained on.
 
     For an upstream checkpoint there is nothing to return, since the preset knows its data.
@@ -399,7 +407,10 @@ def inherited_data(settings: Settings) -> Recipe:
         what = "data in memory" if data == IN_MEMORY else f"{data}, which is not here"
         raise InputError(f"{settings.init}: was trained on {what}; name the data with --data")
     # With the same caps, the same puzzles are held out of a file again.
-    inherited = [*SOURCES.values(), *(f"{split}_examples" for split in SOURCES), "sampling"]
+    inherited = ["sampling"]
+    for split, setting in SOURCES.items():
+        if setting not in given:
+            inherited += [setting, f"{split}_examples"]
     return {name: earlier[name] for name in inherited if name in earlier}
 
 

@@ -5,9 +5,11 @@ Only the call can name code. A name in a file is kept as text, for messages.
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import logging
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,9 +52,13 @@ from imr_fast.training.presets import (
     resolve,
     resolve_resumed,
     task_defaults,
+    with_decay_following,
 )
 from imr_fast.training.run_folder import EVALUATION, RunRecord, check_free, check_loggers, read_run
 from imr_fast.training.trainer import Callback, Hooks, Listener, Trainer
+
+# For each module that has been trained in this process, its identity at the start of that run.
+_began_as: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -129,7 +135,9 @@ def run_training(
         if folder is not None:
             claim(folder, held)
             if given.get("resume"):
-                stored, checkpoint = distributed.on_first(lambda: read_run(folder))
+                stored, checkpoint = distributed.on_first(functools.partial(read_run, folder))
+        if stored is None:
+            written = with_decay_following(written, called)
         plan = plan_run(called, written, stored=stored, checkpoint=checkpoint)
         if "device" not in given and plan.settings.device != "auto":  # a resumed run's own
             device = held.enter_context(on_device({"device": plan.settings.device}))
@@ -181,19 +189,11 @@ def plan_run(
     if known.get("init_config") and not known.get("init"):
         raise InputError("init_config changes the model of --init, and there is none")
 
-    record = checkpoint and RunRecord.of(checkpoint)
-    attributes = [model_identity(model, weights=False)] if is_own else []
-    if record and record.attributes_sha256 and attributes:
-        if attributes[0] not in record.attributes_sha256:
-            raise InputError(
-                f"{known['out']}: was trained with another model: its layers or their plain "
-                "attributes differ. To go on from its weights, pass it as init, with another out"
-            )
-        attributes = record.attributes_sha256
-
+    record = RunRecord.of(checkpoint) if checkpoint else None
+    attributes = _checked_attributes(model, record, known.get("out")) if model is not None else []
     method = known.get("method") or PRESETS.get(known.get("preset", ""), {}).get("method")
     is_tuning = use_model_preset or method == "finetune"
-    base_sha256 = record and record.base_sha256
+    base_sha256 = record.base_sha256 if record else None
     if known.get("init") and (checkpoint is None or (is_tuning and "init" in given)):
         model = load(known["init"], config=known.get("init_config"), model=model)
         if is_tuning and checkpoint is not None:
@@ -207,7 +207,7 @@ def plan_run(
         defaults |= task_defaults(task)
         settings = resolve(given, defaults)
         if "data" not in given:
-            settings = resolve(inherited_data(settings) | given, defaults)
+            settings = resolve(inherited_data(settings, given) | given, defaults)
     check_loggers(settings)
     return Plan(
         settings=settings,
@@ -216,6 +216,7 @@ def plan_run(
         task=task,
         in_memory=in_memory,
         checkpoint=checkpoint,
+        record=record,
         base_sha256=base_sha256,
         attributes_sha256=attributes,
     )
@@ -266,6 +267,21 @@ def _check_sources(
             raise InputError(f"the run's {setting} was given in memory; pass {setting}=... again")
         if source is not None and source != stored.get(setting):
             check_unambiguous(source)
+
+
+def _checked_attributes(model: Trainable, record: RunRecord | None, out: object) -> list[str]:
+    """Return a run's `attributes_sha256`. Refuse to resume it with another model than its own."""
+    identity = model_identity(model, weights=False)
+    stored = record.attributes_sha256 if record and record.attributes_sha256 else [identity]
+    # A model that counts its calls, or that a callback anneals, has changed since it was saved.
+    has_moved_on = stored[0] != stored[-1] and _began_as.get(model) == stored[0]
+    if identity not in stored and not has_moved_on:
+        raise InputError(
+            f"{out}: was trained with another model: its layers or their plain attributes differ. "
+            "To go on from its weights, pass it as init, with another out"
+        )
+    _began_as[model] = stored[0]
+    return stored
 
 
 def _check_base(base: Trainable, checkpoint: Checkpoint, known: Mapping[str, Any]) -> None:

@@ -73,7 +73,7 @@ class Hooks:
 
 
 class Trainer:
-    """Trains `setup.model` in place, from the start or from `setup.checkpoint`.
+    """Trains `setup.model` in place, from the start or from the checkpoint of its plan.
 
     `train` runs to the end, `advance` takes a stretch of updates, and `train_step` is one update.
     Nothing is written to `folder` before `train`.
@@ -116,8 +116,8 @@ class Trainer:
         self._meter = Meter(settings)
         self._new_figures: dict[str, Any] = {}  # that the callbacks have not seen
         self._startup_seconds = startup.seconds()
-        if setup.checkpoint is not None:
-            self._restore(setup.checkpoint)
+        if setup.plan.checkpoint is not None:
+            self._restore(setup.plan.checkpoint)
         elif settings.method == "finetune" and settings.optimizer == "adam" and settings.init:
             self.optimizer.load_state_dict(adam_moments(settings.init))
 
@@ -128,7 +128,7 @@ class Trainer:
         self.graphs = GraphCache(self.device, "the update", large=True)
         # Collectives lie between graphs, and the progressive loss differs from update to update.
         self._is_one_graph = not distributed.is_active() and settings.method != "progressive"
-        self._attributes = setup.attributes_sha256[:1]
+        self._attributes = setup.plan.attributes_sha256[:1]
         self._may_queue = 2  # updates
         self._is_first_update = True
         self._is_changing_weights = False
@@ -461,7 +461,7 @@ class Trainer:
     # Choosing the memory plan and the kernels. A resumed run keeps its own, to round alike.
 
     def _choose_memory_plan(self) -> MemoryPlan:
-        record = self.setup.record
+        record = self.setup.plan.record
         if record and record.footprint:
             names = ("lean", "micro_batch", "device")
             if all(record.settings.get(name) == getattr(self.settings, name) for name in names):
@@ -469,7 +469,7 @@ class Trainer:
         return plan_memory(self.setup.probe, self.settings, len(self.slots))
 
     def _choose_kernels(self) -> KernelPlan | str:
-        record = self.setup.record
+        record = self.setup.plan.record
         asked = self.settings.backend
         if record and asked in ("auto", record.backend):
             # On a GPU, a job too short to repay the check of the kernels had none.
@@ -611,7 +611,7 @@ class Trainer:
 
     def _score_best_again(self) -> None:
         """Score a resumed run's best checkpoint anew, if its score is from other data."""
-        record = self.setup.record
+        record = self.setup.plan.record
         if not (record and self.best) or record.validation_sha256 == self.setup.validation_sha256:
             return
         self.best = None
@@ -636,7 +636,7 @@ class Trainer:
         if not all(weight.isfinite().all() for weight in self.optimizer.weights.values()):
             raise DivergedError(f"the weights turned non-finite in update {self.step}")
         setup = self.setup
-        attributes = setup.attributes_sha256[:1]
+        attributes = setup.plan.attributes_sha256[:1]
         if attributes:
             attributes.append(model_identity(self.model, weights=False))
         record = RunRecord(
@@ -651,7 +651,7 @@ class Trainer:
             wandb_id=self._wandb_id,
             data_sha256=setup.data_sha256,
             validation_sha256=setup.validation_sha256,
-            base_sha256=setup.base_sha256,
+            base_sha256=setup.plan.base_sha256,
             attributes_sha256=attributes,
         )
         path = self.folder.path / name

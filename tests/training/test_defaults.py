@@ -1,5 +1,6 @@
 """With default settings, a run trains the model that was asked for, on the data that was named."""
 
+import json
 import os
 import signal
 import sys
@@ -109,6 +110,11 @@ def test_a_new_runs_decay_spans_its_steps(preset):
     assert logged(imr_fast.run_training(settings, decay_steps=4).folder, "lr")[3:] == [0.02] * 5
 
 
+def test_a_copied_runs_decay_spans_its_new_steps():
+    imr_fast.run_training(TINY, out="first")
+    assert imr_fast.run_training("first/settings.yaml", steps=7).settings.decay_steps == 7
+
+
 def test_more_steps_keep_the_stored_schedule_and_say_so():
     imr_fast.run_training(TINY, out="run", lr=1.0)
     _, said = train(out="run", resume=True, steps=6)
@@ -145,6 +151,13 @@ def test_a_cap_is_a_seeded_sample_and_is_said():
     assert "sample of 200" in said and any("sample of 200" in n for n in run.report["notes"])
     first, _ = train(model=always_zero(), data=data, sampling="first", **capped)
     assert logged(first.folder, "validation_accuracy") == [1]
+
+
+def test_fine_tuning_inherits_no_cap_for_data_that_the_user_names(command):
+    imr_fast.run_training(TINY, steps=0, out="base")
+    short = {"steps": 0, "depth": 1, "burn_in": 0, "validation_depth": 1, "test_depth": 1}
+    command("finetune", "base", *flags(short), "--test-data=sudoku:size=4,count=9", "--out=tuned")
+    assert json.loads(Path("tuned/eval/report.json").read_text())["examples"] == 9
 
 
 def folder_of(puzzles, examples_each, **facts):
@@ -211,7 +224,8 @@ def test_a_run_is_not_resumed_with_a_model_of_other_attributes():
     with pytest.raises(ValueError, match="another model"):
         imr_fast.run_training(settings, model=other, resume=True, steps=3)
     torch.testing.assert_close(other.state_dict(), before)
-    assert imr_fast.run_training(settings, model=model(1), resume=True, steps=3).step == 3
+    assert imr_fast.run_training(settings, model=first, resume=True, steps=3).step == 3
+    assert imr_fast.run_training(settings, model=model(1), resume=True, steps=4).step == 4
 
 
 HEADS = {"data": TINY["data"], "train_examples": 8, "validation_examples": 2, "batch": 2}

@@ -90,7 +90,7 @@ def test_few_frames_lie_between_run_training_and_the_users_step(method):
 
     model = outside.module()
     model.step.register_forward_hook(count)
-    imr_fast.run_training(QUICK, model=model, steps=2, method=method)
+    imr_fast.run_training(QUICK, model=model, steps=2, method=method, evaluate=True, test_depth=2)
     assert 0 < max(counts) <= 11
 
 
