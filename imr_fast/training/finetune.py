@@ -13,7 +13,7 @@ from imr_fast import distributed
 from imr_fast.core.model import info_of
 from imr_fast.errors import InputError
 from imr_fast.evaluation.job import compute_in
-from imr_fast.evaluation.run import Subject
+from imr_fast.evaluation.run import Subject, evaluate_all
 from imr_fast.files import unused_folder
 from imr_fast.models.base import Model
 from imr_fast.reports import write as reports
@@ -24,7 +24,7 @@ from imr_fast.training.prepare import Plan, Setup, prepare
 from imr_fast.training.presets import PRESETS, with_decay_following
 from imr_fast.training.run import (
     claim,
-    final_evaluation,
+    evaluation_options,
     named_folder,
     on_device,
     plan_run,
@@ -189,7 +189,9 @@ def _test(
         for seed in seeds if info_of(untouched).starts_at_random else seeds[:1]:
             out = root / f"{UNTOUCHED}-{seed}"
             subjects.append(Subject(untouched, out, first.settings.init, seed))
-    results = final_evaluation(subjects, first, Hooks(progress))
+    options = evaluation_options(first.settings, first.asked_task, Hooks(progress))
+    with first.precision:
+        results = evaluate_all(subjects, first.test, **options)
 
     rows: dict[str, list[Report]] = {}
     for readout in reversed(READOUTS):

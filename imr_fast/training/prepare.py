@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imr_fast import distributed, names, tasks
+from imr_fast import distributed, migrate, names, tasks
 from imr_fast.checkpoints.format import Checkpoint, build_model, fill_model, storable_weights
 from imr_fast.core.model import (
     Trainable,
@@ -268,7 +268,8 @@ def _task_of_run(
 ) -> tuple[Task, str]:
     """Return the task, and a phrase that says why."""
     if record is not None:
-        earlier = asked or tasks.named(tasks.as_in_release_1(data))
+        shape = tuple(data.parts[0].inputs.shape[1:])
+        earlier = asked or tasks.named(migrate.unrecorded_task(shape, data.classes))
         if earlier is not None:
             return earlier, f"task {tasks.name_of(earlier)}, as before"
     return choose_task(model, data, asked, as_trained=is_tuning)

@@ -154,7 +154,9 @@ def run_training(
         run = Run(folder, setup.settings, trainer.step, trainer.best_step, setup.model, None)
         del trainer  # the evaluation sizes its batch by the memory that is free
         if setup.test is not None:
-            (run.report,) = final_evaluation([subject_of(setup, folder)], setup, hooks)
+            options = evaluation_options(setup.settings, setup.asked_task, hooks)
+            with setup.precision:
+                (run.report,) = evaluate_all([subject_of(setup, folder)], setup.test, **options)
         return run
 
 
@@ -338,21 +340,15 @@ def subject_of(setup: Setup, folder: Path) -> Subject:
     return Subject(setup.model, folder / EVALUATION, folder.name, setup.settings.seed)
 
 
-def final_evaluation(subjects: Sequence[Subject], setup: Setup, hooks: Hooks) -> list[Report]:
-    """Evaluate the models on a run's test data, with its depth and its burn-in."""
-    settings = setup.settings
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-    with setup.precision:
-        return evaluate_all(
-            subjects,
-            setup.test,
-            task=setup.asked_task,
-            metrics=hooks.metrics,
-            progress=lambda done, total: hooks.progress("evaluating", done, total, {}),
-            depth=settings.test_depth,
-            burn_in=min(settings.reading_burn_in, settings.test_depth - 1),
-            stability_window=settings.stability_window,
-            backend=settings.backend,
-            overwrite=True,
-        )
+def evaluation_options(settings: Settings, task: Task | None, hooks: Hooks) -> dict[str, Any]:
+    """Return the keywords of a run's final evaluation."""
+    return {
+        "task": task,
+        "metrics": hooks.metrics,
+        "progress": lambda done, total: hooks.progress("evaluating", done, total, {}),
+        "depth": settings.test_depth,
+        "burn_in": min(settings.reading_burn_in, settings.test_depth - 1),
+        "stability_window": settings.stability_window,
+        "backend": settings.backend,
+        "overwrite": True,
+    }

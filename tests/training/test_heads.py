@@ -7,12 +7,14 @@ import re
 import shlex
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import imr_fast
 from imr_fast.checkpoints.format import read_checkpoint
+from imr_fast.evaluation import loop
 from imr_fast.training import trainer
 from imr_fast.training.finetune import tune_heads
 from tests.helpers import DT32, ROOT, TINY, flags
@@ -59,9 +61,12 @@ def test_each_head_is_that_of_its_own_command(command, monkeypatch, model):
     monkeypatch.setattr(
         trainer, "inner_loop", lambda *a, **k: rollouts.append(1) or inner_loop(*a, **k)
     )
+    drive = mock.Mock(wraps=loop.drive)
+    monkeypatch.setattr(loop, "drive", drive)
     several = "--readouts", "last", "mean", "--seeds", 0, 1
     printed = command("finetune", model, *several, *flags(SHORT), "--out", "all")
     assert len(rollouts) == 2 * 4 * 2  # seeds, updates and micro-batches
+    assert drive.call_count == (2 if model == "sudoku-small" else 1)  # a pass for each start
     assert "tuned mean: 2" in printed and "untouched last" in printed
     for readout, seed in itertools.product(("mean", "last"), (0, 1)):
         one = {"readout": readout, "seed": seed, "out": f"{readout}-{seed}"}
