@@ -1,6 +1,5 @@
 """The built-in tasks, and telling which one some data is."""
 
-import math
 from typing import Any
 
 from torch import Tensor
@@ -89,12 +88,3 @@ def choose(task: Task | None, data: DataSet, model: Any = None) -> tuple[Task, s
             return task, f"assumed task {task.name}, since the data obeys the rules of {task.title}"
     name = info.task or Classes.name
     return TASKS[name](), f"assumed task {name}, since the data is neither Sudoku nor mazes"
-
-
-def as_in_release_1(data: DataSet) -> str | None:
-    """Return the task of a resumed run that recorded none: it was guessed from the shapes."""
-    shape = data.parts[0].inputs.shape
-    side = math.isqrt(shape[-1])
-    if shape[1:] != (side * side,) or side not in (4, 6, 9):
-        return None
-    return {side + 2: Sudoku.name, side + 3: Classes.name}.get(data.classes or 0)

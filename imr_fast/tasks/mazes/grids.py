@@ -1,3 +1,0 @@
-# TEMPORARY
-# ruff: noqa
-from imr_fast.tasks.mazes.task import *
