@@ -5,7 +5,7 @@ import copy
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from imr_fast.errors import BackendError, InputError, check_count, naming
 from imr_fast.evaluation.job import Job, Metric, dtype_of
 from imr_fast.kernels import registry
 from imr_fast.reports.report import Row
+from imr_fast.tasks.text import Text
 
 ROUNDINGS = 8  # by which the updates of a state at rest may still move it
 
@@ -98,8 +99,8 @@ def check_compatible(model: Reasoner, data: DataSet, task: Task, backend: str) -
             _check_whole(data.parts[0].read(data.parts[0].sample())[1])
     data, samples = try_out(model, data, backend, real_targets=has_own_loss)
     with evaluating(model), seeded(0):
-        logits, x = samples[0].last_logits(), samples[0].x
-        task = with_prediction(task, model, logits, x, _longest(data.parts[0])[1].shape)
+        logits, x, target = _last_logits(samples[0], data.parts[0])
+        task = with_prediction(task, model, logits, x, target.shape)
         if not targets_are_classes(task, logits, x):
             floats = data.parts[0].dtypes.floats
             data = data.with_dtypes(Dtypes(floats, real_targets=True, float_targets=True))
@@ -148,6 +149,17 @@ def _longest(part: Part) -> tuple[Any, Tensor]:
     return part.batch([part.lengths.argmax()], int(part.lengths.max()))
 
 
+def _last_logits(sample: Trajectory, part: Part) -> tuple[Tensor, Any, Tensor]:
+    """Return a sample's logits, x and target; of a few tokens, if the head takes them apart."""
+    target = _longest(part)[1].to(device_of(sample.model))
+    if not info_of(sample.model).tokenwise_readout or target.shape != sample.x.shape:
+        return sample.last_logits(), sample.x, target
+    features, x, target = (
+        each[:, :8] for each in (cast(Tensor, sample.loop.last), sample.x, target)
+    )
+    return sample.dynamics.readout(features)[0], x, target
+
+
 def with_prediction(
     task: Task, model: Reasoner, logits: Tensor, x: Any, shape: torch.Size | None
 ) -> Task:
@@ -177,16 +189,15 @@ def _classes(task: Task, logits: Tensor, shape: torch.Size) -> int | None:
 
 def _check_logits(task: Task, sample: Trajectory, part: Part, expected: int | None) -> int | None:
     """Refuse logits that do not suit the targets. Return their number of classes, if any."""
-    logits = sample.last_logits()
-    target = _longest(part)[1].to(logits.device)
-    shape = task.predict(logits, sample.x).shape
+    logits, x, target = _last_logits(sample, part)
+    shape = task.predict(logits, x).shape
     if shape != target.shape:
         raise InputError(
             f"it predicts {tuple(shape[1:])} from logits {tuple(logits.shape[1:])}, and labels "
             f"are {tuple(target.shape[1:])}; a Task can set class_axis, or its own predict"
         )
     if overrides(task, "loss"):
-        LabelledBatch(task, sample.x, target).loss(logits)
+        LabelledBatch(task, x, target).loss(logits)
         return None
     classes = _classes(task, logits, shape)
     if None not in (classes, expected) and classes != expected:
@@ -294,16 +305,15 @@ def check_options(job: Job, compatible: Compatible) -> None:
     options, sample = job.options, compatible.samples[0]
     if options.picture_example is not None:
         check_count("picture_example", options.picture_example, 0, len(compatible.data) - 1)
-    logits, halt = sample.mean()
-    if options.halt and halt is None:
+    if options.halt and sample.mean()[1] is None:
         raise InputError("halt needs a model with a halting head, such as EqR or ImR(halt=...)")
     if options.max_confidence and not info_of(job.model).has_confidence:
         raise InputError("max_confidence needs a Deep Thinking model")
     with seeded(0, job.device):
         if options.lyapunov:
             Tangents(sample.state, 1).push(sample.differentiable(), sample.state, 0, counts=False)
-        target = _longest(compatible.data.parts[0])[1].to(logits.device)
-        job.measure(LabelledBatch(job.task, sample.x, target), logits)
+        logits, x, target = _last_logits(sample, compatible.data.parts[0])
+        job.measure(LabelledBatch(job.task, x, target), logits)
 
 
 # Notes for the report
@@ -355,6 +365,8 @@ def notes_on_model(job: Job) -> list[str]:
         )
     elif provenance.readout == "last":
         notes.append("The model was trained on the last state, and not on the mean readout.")
+    if isinstance(job.task, Text):
+        return notes  # its report shows no stability of whole examples
     depth = job.options.depth
     if job.is_scored[depth - job.stability_window + 1 :].sum() == 1 < job.stability_window:
         notes.append("Only one depth of the stability window is scored, so all count as stable.")

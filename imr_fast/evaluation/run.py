@@ -121,7 +121,7 @@ def evaluate_all(
             progress(sum(shard.done for shard in shards), sum(shard.total for shard in shards))
 
     device = device_of(subjects[0].model)
-    with distributed.joined(device, keep_device=True), contextlib.ExitStack() as held:
+    with distributed.joined(device), contextlib.ExitStack() as held:
         clock = _Clock()
         for subject in subjects:
             held.enter_context(preflight.evaluating(subject.model))

@@ -5,7 +5,7 @@ something new between two updates, add an `Observer`, and a field of `Readings` 
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -45,6 +45,10 @@ CONVERGENCE_WINDOW = 9  # upstream's last three outer steps, of three updates ea
 # The logits and inputs that are scored in one call. A CPU's should stay in its cache.
 VALUES_AT_ONCE_ON_CPU = 2**17
 VALUES_AT_ONCE = 2**23
+DEPTHS_AT_ONCE = 8  # whose features wait to be scored in pieces
+
+# Predictions, measures and whether the logits are finite, for some rows of logits.
+Judged = tuple[Tensor, Tensor, Tensor]
 
 
 class Scored(NamedTuple):
@@ -139,7 +143,7 @@ class HeadScorer:
         self.labelled = LabelledBatch(job.task, trajectory.x, target)
         self.trajectory = trajectory
         self.number = number
-        self._in_pieces = scores_in_pieces(job)
+        self._pieces = Pieces(job, self.labelled) if scores_in_pieces(job) else None
         self._pending: list[Tensor] = []  # logits that wait to be scored together
         self._scores: list[Scored] = []
         self._repeated: dict[int, LabelledBatch] = {}
@@ -174,8 +178,9 @@ class HeadScorer:
 
     def score(self) -> None:
         """Score both readouts at the present depth. Small logits wait for those of later depths."""
-        if self._in_pieces:
-            self._keep([self._judge_in_pieces(self.observation(name)) for name in READOUTS])
+        if self._pieces is not None:
+            if not self._pieces.add(self):
+                self._flush()
             return
         mean = self.logits("mean")
         most = VALUES_AT_ONCE_ON_CPU if mean.is_cpu else VALUES_AT_ONCE
@@ -198,6 +203,8 @@ class HeadScorer:
         if self._pending:
             self._keep([self._judge(self._pending)])
             self._pending = []
+        if self._pieces is not None and self._pieces.waiting:
+            self._keep(self._pieces.judge(self.dynamics))
 
     def _copies(self, count: int) -> LabelledBatch:
         if count not in self._repeated:
@@ -205,28 +212,12 @@ class HeadScorer:
             self._repeated[count] = LabelledBatch(self.job.task, *examples)
         return self._repeated[count]
 
-    def _judge(self, logits: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the predictions, measures and finiteness of several logits, as one large batch."""
+    def _judge(self, logits: list[Tensor]) -> Judged:
+        """Judge several logits as one large batch."""
         joined = join_rows(logits)
         return *self.job.measure(self._copies(len(logits)), joined), finite_logits(joined)
 
-    def _judge_in_pieces(self, observation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Do what `_judge` does, from features of shape (batch, length, width)."""
-        task, x, target = self.job.task, self.labelled.x, self.labelled.target
-        classes = self.dynamics.readout(observation[:1, :1])[0].numel()
-        size = max(1, VALUES_AT_ONCE // classes)
-        tokens = (each.flatten(0, 1)[:, None].split(size) for each in (observation, x, target))
-        pieces = []
-        for features, some_x, some_target in zip(*tokens, strict=True):
-            logits = self.dynamics.readout(features)[0]
-            pieces.append((task.predict(logits, some_x), task.loss(logits, some_target, some_x)))
-        prediction, losses = (each.view(target.shape) for each in join_rows(pieces))
-        weights = task.weights(target, x)
-        loss = (losses.where(weights > 0, 0) * weights).sum(1)
-        wrong = self.labelled.differences(prediction).to(loss.dtype)
-        return prediction, torch.stack([wrong, loss], 1), ~loss.isnan()
-
-    def _keep(self, judged: list[tuple[Tensor, Tensor, Tensor]]) -> None:
+    def _keep(self, judged: list[Judged]) -> None:
         """Turn verdicts, which go by depth and then by readout, into flags."""
         prediction, measures, finite = join_rows(judged)
         shape = (-1, len(READOUTS), len(self.labelled.target))
@@ -259,6 +250,78 @@ class SeparateHeadScorer(HeadScorer):
             self._total = self._last.to(accumulate_dtype(self._last.dtype), copy=True)
         else:
             self._total += self._last
+
+
+class Pieces:
+    """Scores a large vocabulary a few tokens at a time, over a few successive depths.
+
+    The readout is linear, so the mean's logits follow from the last state's, and it runs only once
+    for each depth.
+    """
+
+    def __init__(self, job: Job, labelled: LabelledBatch) -> None:
+        self._job = job
+        self._labelled = labelled
+        self.waiting: list[tuple[Tensor, int]] = []  # features, and the terms of their mean
+
+    def add(self, head: HeadScorer) -> bool:
+        """Keep the present depth's features. Return whether the next depth can join them."""
+        job = self._job
+        depth = int(head.trajectory.depths[0])
+        if not self.waiting:
+            self._first_mean = head.observation("mean")
+        self.waiting.append((head.observation("last").clone(), max(1, depth - job.burn_in)))
+        next_is_scored = depth < job.options.depth and job.is_scored[depth + 1]
+        return next_is_scored and len(self.waiting) < DEPTHS_AT_ONCE
+
+    def judge(self, dynamics: Dynamics) -> list[Judged]:
+        """Judge the features that wait, by depth and then by readout."""
+        x, target = self._labelled.x, self._labelled.target
+        classes = dynamics.readout(self._first_mean[:1, :1])[0].numel()
+        size = max(1, VALUES_AT_ONCE // classes)
+        # Results that were made piece by piece would pin the heap between the freed logits.
+        shape = (len(READOUTS) * len(self.waiting), target.numel())
+        predictions = target.new_empty(shape)
+        losses = self._first_mean.new_empty(shape)
+        for start in range(0, target.numel(), size):
+            tokens = slice(start, start + size)
+            for row, (prediction, loss) in enumerate(self._judge_piece(dynamics, tokens)):
+                predictions[row, tokens] = prediction[:, 0]
+                losses[row, tokens] = loss[:, 0]
+        self.waiting = []
+
+        weights = self._job.task.weights(target, x)
+        judged = []
+        for prediction, loss in zip(predictions, losses, strict=True):
+            prediction = prediction.view(target.shape)
+            loss = (loss.view(target.shape).where(weights > 0, 0) * weights).sum(1)
+            wrong = self._labelled.differences(prediction).to(loss.dtype)
+            judged.append((prediction, torch.stack([wrong, loss], 1), ~loss.isnan()))
+        return judged
+
+    def _judge_piece(self, dynamics: Dynamics, tokens: slice) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield some tokens' predictions and losses, by depth and then by readout."""
+
+        def cut(values: Tensor) -> Tensor:
+            return values.flatten(0, 1)[tokens, None]
+
+        task = self._job.task
+        x = cut(self._labelled.x)
+        target = cut(self._labelled.target)
+        mean = None
+        for features, terms in self.waiting:
+            last = dynamics.readout(cut(features))[0]
+            of_mean = of_last = task.predict(last, x), task.loss(last, target, x)
+            if terms == 1:
+                mean = last
+            else:
+                if mean is None:
+                    mean = dynamics.readout(cut(self._first_mean))[0]
+                else:
+                    mean.mul_(1 - 1 / terms).add_(last, alpha=1 / terms)
+                of_mean = task.predict(mean, x), task.loss(mean, target, x)
+            yield of_mean
+            yield of_last
 
 
 class Observer:

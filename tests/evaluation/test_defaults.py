@@ -13,6 +13,8 @@ import imr_fast
 from tests import outside
 from tests.helpers import DT32, FIXTURES, TINY, small_eqr
 
+QUICK = {"steps": 1, "batch": 4, "device": "cpu", "evaluate": False}
+
 
 def echo(head=torch.clone, **options):
     """A model whose logits are its input."""
@@ -22,6 +24,60 @@ def echo(head=torch.clone, **options):
 def interrupt(done, total):
     if done > total / 2:
         raise KeyboardInterrupt
+
+
+def trained(model, data, **settings):
+    imr_fast.run_training(model=model, data=data, out="run", **QUICK, **settings)
+    return imr_fast.load("run", model=model)
+
+
+def test_a_checkpoint_is_read_as_it_was_trained():
+    data = outside.running_maxima(20)
+    model = trained(outside.module(), data, depth=4, burn_in=2)
+    report = imr_fast.run_evaluation(model, data, depth=6)
+    assert (report["burn_in"], report["readout"], report["trained_readout"]) == (2, "mean", "mean")
+    assert report["loss"] == imr_fast.run_evaluation(model, data, depth=6, burn_in=2)["loss"]
+    assert imr_fast.run_evaluation(model, data, depth=6, burn_in=0)["burn_in"] == 0
+
+
+def test_restarts_are_chosen_by_the_readout_that_was_trained():
+    """The state is -9 at depth 1 and then 1, so only the last state is right."""
+
+    def build():
+        head = nn.Linear(1, 2)
+        return imr_fast.ImR(lambda s, x: torch.where(s == 0, -9.0, 1.0), head, start=lambda x: x)
+
+    data = torch.zeros(20, 1), torch.ones(20, dtype=torch.long)
+    model = trained(build(), data, readout="last")
+    model.head.weight.data, model.head.bias.data = torch.tensor([[0.0], [1.0]]), torch.zeros(2)
+    options = {"depth": 3, "restarts": 2, "noise": 1e-3}
+    last = imr_fast.run_evaluation(model, data, **options)
+    assert last["readout"] == "last" and set(last["restart_accuracy"].values()) == {1}
+    mean = imr_fast.run_evaluation(model, data, readout="mean", **options)
+    assert mean["trained_readout"] == "last" and set(mean["restart_accuracy"].values()) == {0}
+
+
+def test_a_model_of_an_own_task_is_not_scored_as_classes():
+    x, y = outside.differences(20)
+    data = x, (y > 0).float()
+    model = trained(outside.Relaxation(), data, task=outside.Difference(), depth=2, grad_steps=2)
+    with pytest.raises(ValueError, match=r"trained on the task .*Difference"):
+        imr_fast.run_evaluation(model, data, depth=2)
+    assert imr_fast.run_evaluation(model, data, depth=2, task=outside.Difference())["loss"]
+    assert imr_fast.run_evaluation(model, data, depth=2, task="auto")["task"] == "classes"
+
+
+def test_the_notes_say_what_the_model_was_trained_on_and_what_was_guessed():
+    options = {"limit": 1, "depth": 2}
+    report = imr_fast.run_evaluation(imr_fast.load("dt-maze-small"), "ood-mazes:9", **options)
+    assert any("trained on the mean" in note and "baseline" in note for note in report["notes"])
+    weights = torch.load(FIXTURES / "checkpoints/dt-groupnorm/model_best.pth")
+    torch.save(weights, "alone.pth")
+    with pytest.warns(UserWarning):
+        model = imr_fast.load("alone.pth")
+    report = imr_fast.run_evaluation(model, "ood-mazes:9", out="out", pictures=False, **options)
+    assert "groupnorm" in " ".join(report["notes"]).lower().replace("_", "")
+    assert "groupnorm" in Path("out/report.html").read_text().lower().replace("_", "")
 
 
 def test_groups_are_read_by_position():

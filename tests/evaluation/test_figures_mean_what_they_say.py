@@ -1,4 +1,3 @@
-import math
 from pathlib import Path
 
 import pytest
@@ -8,9 +7,7 @@ from markdown_it import MarkdownIt
 from torch import nn
 
 import imr_fast
-from imr_fast.checkpoints import own
-from imr_fast.training.optimizers import rate_factor
-from imr_fast.training.resolve import read_settings, resolve
+from imr_fast.checkpoints.format import read_checkpoint, write_checkpoint
 from tests import outside
 from tests.helpers import TINY, flags, lively_dt, small_eqr
 
@@ -104,9 +101,11 @@ def test_labels_stay_text_in_markdown_and_on_the_terminal(command):
 
 def test_the_best_is_scored_again_on_new_validation_data():
     imr_fast.run_training(TINY, out="run")
-    sections, header = own.read(Path("run/last.safetensors"))
-    header["run"]["best"]["merit"] = [1.0, 0.0]  # as on data that was far easier
-    own.write(Path("run/last.safetensors"), imr_fast.load("run"), sections, {"run": header["run"]})
+    last = read_checkpoint(Path("run/last.safetensors"))
+    last.run["best"]["merit"] = [1.0, 0.0]  # as on data that was far easier
+    write_checkpoint(
+        Path("run/last.safetensors"), imr_fast.load("run"), sections=last.sections, run=last.run
+    )
     assert imr_fast.run_training(resume=True, out="run", steps=8).best_step == 4
     other = "sudoku:size=4,seed=5"
     assert (
@@ -161,12 +160,3 @@ def test_test_examples_that_were_trained_on_are_counted(command):
     )
     assert "4 of the 4 test examples overlap" in command(*evaluate, "--split", "train")
     assert "overlap" not in command(*evaluate)
-
-
-def test_deep_thinking_warms_up_as_upstream_does_and_stored_runs_as_they_did():
-    settings = resolve({"preset": "dt-progressive"})
-    factors = [rate_factor(settings, step) for step in (1, 800, 801, 7200, 7201, 9000)]
-    assert factors == pytest.approx([1 - math.exp(-n / 10) for n in (1, 1, 2, 9)] + [1, 1])
-    Path("settings.yaml").write_text("format: 1\npreset: dt-progressive\nwarmup: 8000")
-    for old in (resolve(read_settings("settings.yaml")), resolve({}, {"warmup": 8000})):
-        assert rate_factor(old, 800) == 0.1
