@@ -27,11 +27,12 @@ from imr_fast.signals import advising
 @dataclass(frozen=True, kw_only=True)
 class Flags(Options):
     checkpoints: Annotated[tyro.conf.Positional[list[str]], tyro.conf.arg(metavar="MODEL...")]
-    """A checkpoint, a run folder, hf://owner/repo/file, or a bundled model: sudoku-expert,
-    sudoku-small or dt-maze-small. Several models get a report each, and a comparison."""
+    """A checkpoint, a run folder, hf://owner/repo/file, a language model's folder or name on the
+    Hub, or a bundled model: sudoku-expert, sudoku-small or dt-maze-small. Several models get a
+    report each, and a comparison."""
     data: str
     """The examples and their labels: a file, a folder, or a built-in source such as sudoku or
-    ood-mazes:9,19."""
+    ood-mazes:9,19. For a language model, a file of text or JSON Lines."""
     out: Path | None = None
     """The report's folder; by default a new one under runs/. An evaluation that was interrupted
     there goes on, in the precision that it began with."""

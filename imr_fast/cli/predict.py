@@ -67,7 +67,7 @@ def predict(
     suffix = out.suffix.lower()
     if suffix not in _WRITERS:
         raise InputError(f"{out}: --out must end in one of {', '.join(_WRITERS)}")
-    if out.exists() and (not overwrite or _is_input(out, data, checkpoint)):
+    if out.exists() and (not overwrite or out.is_dir() or _is_input(out, data, checkpoint)):
         raise InputError(f"{out}: exists; choose another name, or --overwrite if it is no input")
     dtype = loading.named_dtype(precision)
     network = loading.open_model(
@@ -177,10 +177,12 @@ def solve(
     restarts: int = 16,
     readout: Literal["mean", "last"] | None = None,
     burn_in: int | None = None,
+    model: loading.Factory = None,
     config: loading.Config = (),
     ema: loading.Ema = True,
     device: loading.Device = "auto",
     precision: loading.Precision = "auto",
+    cuda_graph: loading.CudaGraph = False,
 ) -> None:
     """Solve Sudoku puzzles or mazes, and check each answer by the rules.
 
@@ -195,12 +197,14 @@ def solve(
         burn_in: The first updates to leave out of the mean; by default as many as in training.
     """
     dtype = loading.named_dtype(precision)
-    model = loading.open_model(checkpoint, None, working_device(device), dtype, config, ema=ema)
-    if info_of(model).task == "text":
+    network = loading.open_model(
+        checkpoint, model, working_device(device), dtype, config, ema=ema, cuda_graph=cuda_graph
+    )
+    if info_of(network).task == "text":
         raise InputError(f"{checkpoint}: is a language model; `imr-fast generate` continues a text")
-    task, puzzles = puzzles_for(file, model)
+    task, puzzles = puzzles_for(file, network)
     pictures = [] if picture is None else _picture_paths(path_of(picture), puzzles)
-    console.say(loading.introduction(checkpoint, model), stderr=True)
+    console.say(loading.introduction(checkpoint, network), stderr=True)
     options = Options(
         depth=task.solving_depth if depth is None else depth,
         restarts=restarts,
@@ -208,9 +212,9 @@ def solve(
         burn_in=burn_in,
     )
     attempts = []
-    with compute_in(model, dtype or loading.default_dtype(model)):
+    with compute_in(network, dtype or loading.default_dtype(network)):
         inputs = [puzzle.model_input() for puzzle in puzzles]
-        for place, attempt in enumerate(solve_all(model, task, inputs, options)):
+        for place, attempt in enumerate(solve_all(network, task, inputs, options)):
             puzzle = puzzles[place]
             attempts.append(attempt)
             if pictures and attempt.valid and isinstance(puzzle, MazePuzzle):

@@ -22,7 +22,7 @@ from imr_fast.core.model import Reasoner, device_of, info_of, provenance_of
 from imr_fast.core.noise import seeded
 from imr_fast.core.task import Task
 from imr_fast.core.tensors import finite_rows, no_host_sync
-from imr_fast.data.dataset import Part
+from imr_fast.data.dataset import DataSet, Part, unlabelled
 from imr_fast.data.hashing import seeds_for
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.errors import InputError
@@ -286,7 +286,11 @@ def solve_all(
     with startup.job(examples=len(inputs) * restarts, depth=depth):
         for shape, alike in itertools.groupby(inputs, key=np.shape):
             size = max(1, min(64, 2**18 // math.prod(shape)))
-            for batch in torch.from_numpy(np.stack(list(alike))).split(size):
+            x = np.stack(list(alike))
+            if not info_of(model).built_in:  # so the readers could not know what it takes
+                data = DataSet("the puzzles", None, None, [Part(x, unlabelled(len(x)))])
+                preflight.try_out(model, data, options.backend)
+            for batch in torch.from_numpy(x).split(size):
                 yield from _solve_in_rounds(Job(model, task, options), batch, rounds, 4 * size)
 
 

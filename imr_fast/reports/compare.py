@@ -187,7 +187,7 @@ def _check_not_stale(path: Path, report: Figures) -> None:
     if best and best.is_file() and not _is_report_of(best, report):
         raise InputError(
             f"{path}: is the evaluation of another checkpoint than {best.name} beside it; run "
-            f"`imr-fast evaluate {best.parent} --data SOURCE --out {folder} --overwrite`"
+            f"`imr-fast evaluate {best.parent} --data SOURCE`, and compare the new report"
         )
 
 

@@ -176,9 +176,6 @@ class Tables:
     def all(self) -> list[Table]:
         return [*self.headline, *self.details]
 
-    def __getitem__(self, some: slice) -> list[Table]:  # TEMPORARY
-        return self.headline
-
 
 def report_tables(report: Figures) -> Tables:
     """Make the tables of one report."""
@@ -192,8 +189,8 @@ def report_tables(report: Figures) -> Tables:
 
 def tables(
     entries: Sequence[Entry],
-    label: str = "readout",
-    differences: Mapping[str, Difference | None] | None = None,
+    label: str,
+    differences: Mapping[str, Difference | None],
 ) -> Tables:
     """Make the tables that have a row for each entry.
 
@@ -215,16 +212,16 @@ def tables(
         rows = [[entry.marked, *entry.ends(further)] for entry in entries]
         headline.append(Table(title, [label, *(curve.label for curve in further)], rows))
 
-    details = [_fixed_table(entries, label)]
+    details = [_fixed_table(entries, label)] if lead is ACCURACY else []
     groups = groups_of(entries)
     if all(report["lyapunov"] for report in reports):
         details += _regime_tables(entries, label, lead)
         groups = [name for name in groups if name != "regime"]
     details += [_group_table(entries, label, name, lead, further) for name in groups]
-    if differences:
-        # A text is hardly ever right in every token, so there this is no headline.
-        place = details if lead is PERPLEXITY else headline
-        place.append(_differences_table(differences))
+    if differences and lead is ACCURACY:
+        headline.append(_differences_table(differences))
+    elif differences and any(report["accuracy"][r][-1] for report in reports for r in READOUTS):
+        details.append(_differences_table(differences))  # a text is seldom right in every token
     return Tables(headline, details)
 
 
@@ -411,6 +408,8 @@ def remarks(report: Figures) -> list[str]:
         f"{report['updates']:,} updates in {report['seconds']:.0f} s.",
         *caveats(report),
     ]
+    if report.get("perplexity"):
+        lines.append(f"{percent([report['non_fixed_rate']])}% of the trajectories are non-fixed.")
     if report["burn_in"]:
         lines.append(f"The mean leaves out the first {report['burn_in']:,} updates.")
     if report["rerun_in_float32"]:

@@ -1,10 +1,13 @@
 import io
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torch import nn
 
 import imr_fast
 from imr_fast.core.model import Provenance, set_provenance
@@ -195,3 +198,25 @@ def test_the_checkpoints_readout_and_burn_in_give_the_failed_attempt(command):
 
     assert attempt("last") == attempt("mean", "--readout", "last") != attempt("mean")
     assert attempt("late") == attempt("mean", "--burn-in", 5) != attempt("mean")
+
+
+class Recall(nn.Module):
+    """It knows one answer, and only the grid of that size."""
+
+    def forward(self, state, x):
+        tokens = torch.tensor([int(digit) + 1 for digit in ANSWER])
+        return 0 * x + nn.functional.one_hot(tokens, 11)
+
+
+def recalling():
+    return imr_fast.ImR(
+        Recall(), nn.Identity(), encode=nn.Embedding(11, 11), start=torch.zeros_like, depth=2
+    )
+
+
+def test_an_own_model_solves_too(command, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    imr_fast.save(recalling(), "model")
+    own = "--model", "tests.cli.test_solve:recalling"
+    assert solved(command, "model", PUZZLE, *own)[0]["answer"] == ANSWER
+    assert "does not fit" in command("solve", "model", "1.3..4.22.4..3.1", *own, status=2)

@@ -134,6 +134,24 @@ def test_a_comparison_shows_its_tables_and_plots_in_a_notebook():
     assert "&lt;b&gt;$a$" in html and "<b>" not in html
 
 
+def test_an_own_models_run_compares_until_its_best_checkpoint_is_replaced():
+    options = {"data": outside.Jittered(12), "steps": 2, "batch": 4, "test_depth": 2}
+    for seed in range(2):
+        imr_fast.run_training(model=outside.busy_module, **options, seed=seed, out=f"run{seed}")
+    assert imr_fast.compare({"a": ["run0", "run1"]}).tables
+    shutil.copy("run1/best.safetensors", "run0")
+    with pytest.raises(ValueError, match="another checkpoint"):
+        imr_fast.compare({"a": "run0"})
+
+
+def test_a_run_that_was_resumed_without_an_evaluation_has_no_report_of_its_earlier_best():
+    options = {"model": outside.module, "data": outside.running_maxima(64), "out": "run"}
+    imr_fast.run_training(**options, steps=1, batch=16, test_depth=2, decay_steps=30)
+    assert imr_fast.run_training(**options, steps=30, resume=True, evaluate=False).best_step > 1
+    with pytest.raises(ValueError, match="evaluate"):
+        imr_fast.compare({"a": "run"})
+
+
 @pytest.mark.parametrize("source", ["run", "run/eval", "run/eval/report.json"])
 def test_a_runs_report_of_another_checkpoint_is_refused(source):
     imr_fast.run_training(TINY, steps=1, evaluate=True, out="run")

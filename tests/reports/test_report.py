@@ -117,6 +117,13 @@ def test_a_text_report_leads_with_perplexity_and_its_tokens_stay_text(capsys):
     assert texts == [TEXT[0], "' =1+1", *TEXT[2:]]
 
 
+def test_a_text_report_has_no_tables_on_whole_texts_where_none_is_right():
+    report = text_report()
+    assert "Difference in accuracy" in report._repr_html_()
+    report["accuracy"] = {"mean": [0, 0], "last": [0, 0]}
+    assert not re.search("Difference in accuracy|stable correct", report._repr_html_())
+
+
 def test_a_comparison_of_text_reports_can_be_written_again():
     report = text_report()
     for _ in range(2):

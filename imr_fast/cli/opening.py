@@ -1,1 +1,0 @@
-from imr_fast.cli.loading import find_code_here, overrides_in  # noqa: F401  # TEMPORARY
