@@ -266,6 +266,8 @@ def _find(kind: type, roots: tuple[Any, ...], *, enter_modules: bool) -> list[An
 
 # Owning
 
+_COMPUTED = "a tensor that was computed from weights; compute it within the part, or detach it"
+
 
 @dataclasses.dataclass
 class Owned:
@@ -301,57 +303,65 @@ def adopt(module: nn.Module) -> None:
     function `step`. Plain tensors become buffers. A later call follows what has changed since.
     """
     before = owned_by(module)
-    members = members_of(module)
-    roots = members | {"": type(module)}
-    # A part may be a method of the module that contains this one, which it cannot own in turn.
-    reached = [found for found in walk(roots, skip=[module]) if _is_other_module(found, module)]
-    containers = [found for found in reached if id(module) in _registered(found.thing)]
-    known = {id(module)} | {key for member in members.values() for key in _registered(member)}
-    known |= {id(tensor) for name, tensor in _own_tensors(module).items() if name in members}
-
     now = Owned(is_sealed=before.is_sealed)
-    for found in walk(roots, skip=[module, *(found.thing for found in containers)]):
+    members = members_of(module)
+    for found in _unregistered(module, members):
         thing = found.thing
-        if id(thing) in known or not isinstance(thing, nn.Module | Tensor | np.ndarray):
-            continue
         name = found.name
         while name in members or name in now.adopted or hasattr(type(module), name):
             name += "_"
         is_plain = not isinstance(thing, nn.Module | nn.Parameter)
         is_new = name not in before.adopted and found.name not in before.unsaveable
-        if (is_plain and is_new and before.is_sealed) or id(module) in _registered(thing):
+        if is_plain and is_new and before.is_sealed:
             continue
-        known |= {id(thing), *_registered(thing)}
-        problem = _why_unsaveable(thing)
+        problem = _why_unowned(thing, module)
         if problem:
             now.unsaveable[found.name] = problem
             continue
+        if is_plain and thing.layout == torch.strided and 0 in thing.stride():
+            thing.data = thing.data.contiguous()  # nothing can be loaded into an expanded tensor
         now.adopted[name] = thing
         if found.is_global:
             now.through_globals.add(name)
         if found.level == 1 and not is_plain and _is_function(members.get(name.split("_")[0])):
             now.named_directly.add(name)
-    for found in containers:
-        inside = _registered(found.thing).values()
-        if any(isinstance(thing, Tensor) and id(thing) not in known for thing in inside):
-            now.unsaveable[found.name] = "the module that contains it; use that module's layers"
     _register(module, before.adopted, now.adopted)
     vars(module)[OWNED] = now
 
 
-def _is_other_module(found: Found, module: nn.Module) -> bool:
-    return isinstance(found.thing, nn.Module) and found.thing is not module
+def _unregistered(module: nn.Module, members: dict[str, Any]) -> Iterator[Found]:
+    """Yield each module, tensor and array that the members reach, and that none has registered."""
+    roots = members | {"": type(module)}
+    known = {id(module)}
+    for member in members.values():
+        known |= _registered(member).keys()
+    known |= {id(tensor) for name, tensor in _own_tensors(module).items() if name in members}
+    # A part may be a method of a module that contains this one, and what that holds is its own.
+    outer = [f.thing for f in walk(roots, skip=[module]) if id(module) in _registered(f.thing)]
+    for found in walk(roots, skip=[module, *outer]):
+        thing = found.thing
+        if id(thing) in known or not isinstance(thing, nn.Module | Tensor | np.ndarray):
+            continue
+        known.add(id(thing))
+        inside = _registered(thing)
+        if id(module) not in inside:
+            known |= inside.keys()
+            yield found
+        elif any(isinstance(part, Tensor) and key not in known for key, part in inside.items()):
+            yield found
 
 
 def _is_function(thing: Any) -> bool:
     return isinstance(thing, types.FunctionType | types.MethodType | functools.partial)
 
 
-def _why_unsaveable(thing: Any) -> str | None:
+def _why_unowned(thing: Any, module: nn.Module) -> str | None:
+    if id(module) in _registered(thing):
+        return "the module that contains it; use that module's layers"
     if isinstance(thing, np.ndarray):
         return "a NumPy array; make it a tensor"
     if isinstance(thing, Tensor) and not thing.is_leaf:
-        return "a tensor that was computed from weights; compute it within the part, or detach it"
+        return _COMPUTED
     return None
 
 
@@ -462,7 +472,7 @@ class CodeCopier:
         self._weights = {id(f.thing): f.thing for f in reached if isinstance(f.thing, Tensor)}
         for found in reached:
             if isinstance(found.thing, Tensor) and not found.thing.is_leaf:
-                raise InputError(f"cannot copy {found.name}, {_why_unsaveable(found.thing)}")
+                raise InputError(f"cannot copy {found.name}, {_COMPUTED}")
         self._leading = _leading_to_weights(reached)
         self._cells: dict[int, tuple[types.CellType, types.CellType]] = {}  # old and new
         self._code = [thing for key, thing in self._leading.items() if key not in memo]

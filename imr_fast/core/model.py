@@ -274,9 +274,17 @@ def trainable(model: object) -> Trainable:
     return cast(Trainable, model)
 
 
-def check_saveable(model: object) -> None:
+def check_saveable(model: nn.Module) -> None:
     """Refuse a model that uses something which a checkpoint cannot hold."""
-    for name, what in closures.owned_by(model).unsaveable.items():
+    problems = dict(closures.owned_by(model).unsaveable)
+    for name, tensor in model.state_dict().items():
+        if not isinstance(tensor, Tensor):
+            continue
+        if tensor.layout != torch.strided:
+            problems[name] = "a sparse tensor; keep its indices and values, and build it in encode"
+        elif tensor.dtype == torch.complex128:
+            problems[name] = "a complex128 tensor; keep its torch.view_as_real"
+    for name, what in problems.items():
         raise InputError(f"the model cannot be saved, since it uses {name}, which is {what}")
 
 

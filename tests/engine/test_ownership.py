@@ -271,3 +271,20 @@ def test_an_installed_librarys_globals_are_not_the_models():
     module = imr_fast.ImR(lambda s, x: s + matplotlib.colors.to_rgb("red")[0], torch.clone)
     imr_fast.save(module, "saved")
     assert not module.state_dict()
+
+
+@pytest.mark.parametrize("features", [torch.eye(4).to_sparse(), torch.eye(4).to(torch.complex128)])
+def test_a_tensor_that_no_checkpoint_can_hold_is_refused_by_name(features):
+    module = imr_fast.ImR(lambda s, x: features @ s, torch.clone)
+    with pytest.raises(ValueError, match=r"step_features, which is a (sparse|complex128)"):
+        imr_fast.save(module, "saved")
+
+
+def test_an_expanded_tensor_can_be_loaded():
+    def model():
+        shift = torch.randn(4).expand(3, 4)
+        return imr_fast.ImR(lambda s, x: s + shift, torch.clone, start=torch.zeros_like)
+
+    saved = model()
+    imr_fast.save(saved, "saved")
+    assert torch.equal(logits(imr_fast.load("saved", model=model())), logits(saved))
