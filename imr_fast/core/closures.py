@@ -70,7 +70,7 @@ def _package_of(thing: Any) -> str:
     if isinstance(thing, types.ModuleType):
         name = thing.__name__
     elif isinstance(thing, types.FunctionType):  # whose __module__ a decorator may have set
-        name = thing.__globals__.get("__name__")
+        name = thing.__globals__.get("__name__", "")
     else:
         name = thing.__module__
         if name == "builtins" and thing.__flags__ & _DEFINED_IN_PYTHON:  # by exec, in no module
