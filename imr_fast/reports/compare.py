@@ -119,17 +119,17 @@ def compare(models: Mapping[str, Any], *, out: str | os.PathLike[str] | None = N
 
     entries = _entries(by_label)
     differences = {}
-    named = {}
+    marked = {}
     for first, second in itertools.combinations(entries, 2):
         is_wanted = first is entries[0] or first.seeds is second.seeds
         if len(entries) > ALL_PAIRS_UP_TO and not is_wanted:
             continue
         found = _difference(first, second)
         differences[first.label, second.label] = found
-        named[f"{first.marked} − {second.marked}"] = found
+        marked[first.marked, second.marked] = found
 
     remarks = _remarks(entries, list(differences.values()))
-    comparison = Comparison(remarks, differences, tables(entries, "model", named), entries)
+    comparison = Comparison(remarks, differences, tables(entries, "model", marked), entries)
     if out is not None:
         comparison._write(path_of(out))
     return comparison

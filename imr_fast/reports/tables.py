@@ -16,6 +16,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 # Anywhere; an underscore unless it is within a word; and at the start of a line.
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]|(?<=^\d)[.)](?= )")
 
+Differences = Mapping[tuple[str, str], Difference | None]  # by two labels. None is not known
+
 
 def printable(text: str) -> str:
     """Spell out each control character but newline and tab, so that no terminal obeys it."""
@@ -180,8 +182,8 @@ class Tables:
 def report_tables(report: Figures) -> Tables:
     """Make the tables of one report."""
     entries = entries_of(report)
-    name = " − ".join(entry.marked for entry in entries)
-    found = tables(entries, "readout", {name: report.get("mean_minus_last")})
+    mean, last = entries
+    found = tables(entries, "readout", {(mean.marked, last.marked): report.get("mean_minus_last")})
     if report.get("tokens"):
         found.details[:0] = _token_tables(report["tokens"])
     return found
@@ -190,14 +192,14 @@ def report_tables(report: Figures) -> Tables:
 def tables(
     entries: Sequence[Entry],
     label: str,
-    differences: Mapping[str, Difference | None],
+    differences: Differences,
 ) -> Tables:
     """Make the tables that have a row for each entry.
 
     Args:
         entries: The rows.
         label: The header of the column that names the entries.
-        differences: Paired differences between entries, by their names. None is not known.
+        differences: The paired differences to show.
     """
     reports = reports_of(entries)
     lead, *further = curves_of(entries)
@@ -254,16 +256,18 @@ def _perplexity_table(entries: Sequence[Entry]) -> Table:
     return Table("Perplexity by depth", ["depth", *(entry.marked for entry in entries)], rows)
 
 
-def _differences_table(differences: Mapping[str, Difference | None]) -> Table:
+def _differences_table(differences: Differences) -> Table:
     rows = []
-    for name, found in differences.items():
+    for pair, found in differences.items():
         if found is None:
-            rows.append([name, "–", "–"])
+            rows.append([*pair, "–", "–"])
         else:
             interval = f"{100 * found['low']:+.1f} to {100 * found['high']:+.1f}"
-            rows.append([name, f"{100 * found['accuracy']:+.1f}", interval])
+            rows.append([*pair, f"{100 * found['accuracy']:+.1f}", interval])
     title = "Difference in accuracy on the same examples (percentage points)"
-    return Table(title, ["pair", "difference", "95% interval"], rows)
+    return Table(
+        title, ["accuracy of", "minus that of", "difference", "95% interval"], rows, keys=2
+    )
 
 
 def _votes_table(entries: Sequence[Entry], label: str) -> Table:

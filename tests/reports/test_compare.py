@@ -85,7 +85,7 @@ def test_a_difference_averages_each_example_over_the_seeds():
 def test_both_readouts_of_one_name_stay_apart():
     report = evaluation(range(70), last=range(40))
     comparison = imr_fast.compare({"a:mean": report, "a:last": report})
-    assert rows_of(comparison, DIFFERENCES)[0][:2] == ["a mean − a last", "+30.0"]
+    assert rows_of(comparison, DIFFERENCES)[0][:3] == ["a mean", "a last", "+30.0"]
 
 
 @pytest.mark.parametrize("damage", ["missing", "of another report", "semicolons"])
