@@ -1,1 +1,0 @@
-from imr_fast.training.optim import AdamATan2  # noqa: F401  # TEMPORARY
