@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.imr_fast-installed
 NATIVE := $(wildcard csrc/*.* csrc/*/*.* csrc/*/*/*.*)
 
-.PHONY: setup demo test lint benchmark gpu-check
+.PHONY: setup demo test lint docs benchmark gpu-check
 
 setup: $(READY)
 
@@ -26,10 +26,17 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/cuda/*.h tests/cuda/*.cpp tests/cuda/*.cu
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build
+
+# Writes the pages that come from the code and the results, and builds the site in build/site.
+docs: $(READY)
+	$(BIN)/python -m tools.reference
+	$(BIN)/python -m benchmarks.tables
+	$(BIN)/mkdocs build
 
 benchmark: $(READY)
 	$(BIN)/python -m pytest benchmarks $(ARGS)
 
-# With the PYTHON at hand and no network: docs/kernels.md lists what it needs.
+# With the PYTHON at hand and no network: docs/benchmarks.md lists what it needs.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
