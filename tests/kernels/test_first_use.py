@@ -407,7 +407,8 @@ def test_solving_one_puzzle_starts_no_child(command, children, judged, model):
 )
 def test_no_part_of_a_small_command_checks(monkeypatch, command, children, judged, arguments):
     monkeypatch.setattr(plots, "accuracy_plots", lambda _: {})
-    command(*arguments, "--device", "cpu", "--precision", "float32", "--out", "out")
+    out = "out.npy" if arguments[0] == "predict" else "out"
+    command(*arguments, "--device", "cpu", "--precision", "float32", "--out", out)
     assert not children.started and not judged
 
 
