@@ -61,6 +61,10 @@ def read_text(source: Any, model: object) -> DataSet:
             return _examples(str(source), _records_in_file(path_of(source)), model)
     if isinstance(source, DataSet):
         return source
+    if isinstance(source, Iterator):
+        source = list(source)
+    if _are_pairs(source):
+        source = [tuple(pair) for pair in source]
     records = _records_in_memory(source)
     if records is not None:
         return _examples(type(source).__name__, records, model)
@@ -70,8 +74,6 @@ def read_text(source: Any, model: object) -> DataSet:
 
 def _records_in_file(path: Path) -> list[Any]:
     """Return the one text of a plain file, or the records of any other."""
-    if not path.exists():
-        raise InputError("no such file; to evaluate a text itself, pass it in a list")
     document = Document.open(path)
     if path.suffix.lower() in (".csv", ".tsv"):
         raise InputError('is a table; save its texts as JSON Lines, {"text": ...} on each line')
@@ -122,11 +124,24 @@ def _records_in_memory(source: Any) -> list[Any] | None:
         return [record for batch in source for record in _rows_of(batch)]
     if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
         return None
-    is_inputs_and_targets = isinstance(source, tuple) and len(source) == 2
     first = next(iter(source), None)
-    if (isinstance(first, str | Mapping) and not is_inputs_and_targets) or _is_tokens(first):
-        return [first, *source] if isinstance(source, Iterator) else list(source)
-    return None
+    has_targets = isinstance(source, tuple) and isinstance(first, Mapping) and len(source) == 2
+    is_record = isinstance(first, str | Mapping) or _is_tokens(first)
+    return list(source) if is_record and not has_targets else None
+
+
+def _are_pairs(source: Any) -> bool:
+    """Tell (input, target) pairs from (inputs, targets), which look alike for two examples."""
+    if not isinstance(source, list | tuple) or not source:
+        return False
+    first = source[0]
+    if not isinstance(first, list | tuple) or len(first) != 2 or not all(map(_is_tokens, first)):
+        return False
+    tokens, target = map(_whole_numbers, first)
+    if len(source) != 2:
+        return True
+    is_alike = tokens.shape == target.shape and len(tokens) > 1
+    return is_alike and bool(((tokens[1:] == target[:-1]) | (target[:-1] < 0)).all())
 
 
 def _is_tokens(value: Any) -> bool:
