@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -170,7 +171,8 @@ class Job:
             return None
         if task.scoring_rule is not None:
             return task.scoring_rule if self.targets_are_bits else None
-        takes_argmax = getattr(task.predict, "__func__", None) in (Task.predict, Trainable.predict)
+        argmaxes = Task.predict, Trainable.predict
+        takes_argmax = inspect.ismethod(task.predict) and task.predict.__func__ in argmaxes
         is_own = any(overrides(task, name) for name in ("loss", "scored", "weights", "matches"))
         return "classes" if takes_argmax and task.class_axis == -1 and not is_own else None
 
