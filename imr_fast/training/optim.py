@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from imr_fast.core.model import Trainable, info_of, roles_of
-from imr_fast.core.tensors import accumulate_dtype, as_real, upload
+from imr_fast.core.model import Trainable, info_of, modules_of, roles_of
+from imr_fast.core.tensors import accumulate_dtype, as_real, copy_into, copy_state, upload
 from imr_fast.core.torch_compat import foreach_add_, foreach_copy_
 from imr_fast.errors import InputError, check_number
 from imr_fast.models.base import WithPrefix
@@ -195,6 +195,18 @@ class PuzzleTable:
         weight.index_copy_(0, identifiers, rows.to(weight.dtype))
 
 
+def _buffers_beside_head(model: Trainable) -> list[Tensor]:
+    """Return the buffers that running the user's dynamics may change, such as BatchNorm's."""
+    info = info_of(model)
+    if info.built_in or info.head_only:
+        return []
+    head = set(modules_of(getattr(model, "head", None)))
+    weights = roles_of(model).get("head", set())
+    others = [module for module in model.modules() if module not in head]
+    others = [module for module in others if weights.isdisjoint(module.parameters(recurse=False))]
+    return [buffer for module in others for buffer in module.buffers(recurse=False)]
+
+
 class FlatOptimizer:
     """Gradient accumulation, clipping, a run's optimizers and the EMA, on flat buffers.
 
@@ -225,6 +237,7 @@ class FlatOptimizer:
         if settings.method == "finetune" and "head" in roles:
             self._frozen = [w for w in weights.values() if w not in roles["head"]]
             weights = {name: w for name, w in weights.items() if w in roles["head"]}
+        self._frozen_buffers = _buffers_beside_head(model) if settings.method == "finetune" else []
         table = weights.pop("prefix", None) if info_of(model).takes_puzzle_identifiers else None
         main = {name: w for name, w in weights.items() if w not in roles.get("sign", set())}
         if not main:
@@ -374,7 +387,8 @@ class FlatOptimizer:
 
     @contextlib.contextmanager
     def others_frozen(self) -> Iterator[None]:
-        """Let only the head require a gradient, in fine-tuning."""
+        """Let only the head require a gradient or change its buffers, in fine-tuning."""
+        buffers = copy_state(self._frozen_buffers)
         try:
             for weight in self._frozen:
                 weight.requires_grad_(False)
@@ -382,6 +396,7 @@ class FlatOptimizer:
         finally:
             for weight in self._frozen:
                 weight.requires_grad_(True)
+            copy_into(self._frozen_buffers, [buffers])
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:

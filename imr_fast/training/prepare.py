@@ -154,13 +154,14 @@ def prepare(plan: Plan, device: torch.device, like: Setup | None = None) -> Setu
         train = check_compatible(model, data, task, "reference")
         validation = sources.validation_set(candidates, data, task)
         checked = check_compatible(model, validation, task, "reference")
-        _remember_training(model, settings, task, data, device)
     check_targets(checked)
     if data.parts[0].labels is not None:  # a Dataset's items are checked as they are drawn
         check_targets(train)
     probe = Probe(model, train, precision)
     start_only = _check_trainable(probe, settings)
     distributed.share(storable_weights(model).values())  # each process may have drawn its own
+    with precision:
+        _remember_training(model, settings, task, data, device)
 
     asked_task = task if plan.task is not None or settings.task != "auto" else None
     test = like.test if like else sources.test_set(checked.data)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import yaml
 from torch import nn
@@ -310,3 +311,43 @@ def test_the_checkpoint_and_the_runs_own_report_keep_the_readout_and_burn_in(rea
     loaded = imr_fast.load(run.folder, model=outside.module())
     out = loaded(x, depth=5, burn_in=reading.get("burn_in", 4))
     assert np.array_equal(imr_fast.predict(loaded, x, depth=5), out.mean_logits.argmax(-1))
+
+
+def test_fine_tuning_leaves_the_running_statistics_of_the_dynamics():
+    model = outside.module()
+    model.step.net.append(nn.BatchNorm1d(10))
+    model.head = nn.Sequential(nn.BatchNorm1d(10, affine=False), model.head)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    train(model=model, data=running_maxima(20), method="finetune", out="run")
+    after = safetensors.torch.load_file("run/last.safetensors")
+    changed = {name for name in before if not torch.equal(before[name], after[f"model/{name}"])}
+    assert changed == {name for name in before if name.startswith("head.")}
+
+
+def test_a_float64_run_resumes_exactly_in_a_module_that_was_built_in_float32():
+    settings = {"data": running_maxima(20), "precision": "float64", "decay_steps": 9}
+    for out, steps, resume in (("whole", 4, False), ("parts", 2, False), ("parts", 4, True)):
+        torch.manual_seed(0)
+        train(model=outside.module(), out=out, steps=steps, resume=resume, **settings)
+    assert logged("parts", "task_loss") == logged("whole", "task_loss")
+
+
+def test_a_head_is_not_tuned_on_classes_where_its_model_had_its_own_task():
+    class Shifted(imr_fast.Task):
+        def loss(self, logits, target, x):
+            return super().loss(logits.roll(1, -1), target, x)
+
+    settings = {"data": running_maxima(20)}
+    train(model=outside.module(), task=Shifted(), out="base", **settings)
+    with pytest.raises(ValueError, match="Pass it as task="):
+        train(model=outside.module(), init="base", method="finetune", **settings)
+
+
+def test_a_comparison_never_outlives_its_heads(command, monkeypatch):
+    monkeypatch.setattr("imr_fast.reports.plots.accuracy_plots", lambda _: {})
+    imr_fast.save(small_eqr(cells=16), "base")
+    heads = "finetune", "base", "--seeds", 0, "--out", "all"
+    command(*heads, *flags(HEADS | {"evaluate": True, "test_depth": 2, "test_examples": 2}))
+    assert Path("all/comparison.md").exists()
+    command(*heads, "--resume", "--steps", 4, "--no-evaluate")
+    assert not Path("all/comparison.md").exists()
