@@ -79,7 +79,7 @@ def has_failed() -> bool:
 
 
 @contextlib.contextmanager
-def joined(device: torch.device, *, keep_device: bool = False) -> Iterator[torch.device]:
+def joined(device: torch.device) -> Iterator[torch.device]:
     """Under torchrun, join its process group, until the process ends. Yields `device`.
 
     A caller's own group is used as it is. Choose the device with `own_device` first.
