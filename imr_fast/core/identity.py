@@ -23,7 +23,9 @@ _RUN_SETTINGS = {"depth", "grad_steps", "burn_in", "lean", "cuda_graph", "noise"
 _HEADS = ("head", "halt")
 
 
-def model_identity(model: object, *, head: bool = True, weights: bool = True) -> str:
+def model_identity(
+    model: object, *, head: bool = True, weights: bool = True, base_sha256: str | None = None
+) -> str:
     """Return a SHA-256 of all that decides a model's answers, apart from its Python code.
 
     It covers the weights, the tensors and plain values that the model holds or closes over, the
@@ -36,10 +38,18 @@ def model_identity(model: object, *, head: bool = True, weights: bool = True) ->
             What remains decides the trajectory, so fine-tuning the head does not change it.
         weights: False leaves out the values of all tensors, the task and the identifiers. What
             remains is the architecture, which training does not change.
+        base_sha256: For a `head_only` model, its identity without the head, if that is known.
+            Only the head is then read.
     """
     model = torch_compat.uncompiled(model)
-    left_out = set() if head else {id(weight) for weight in head_parameters(model, tied=False)}
     digest = hashlib.sha256()
+    left_out = set()
+    if not head:
+        left_out = {id(weight) for weight in head_parameters(model, tied=False)}
+    elif weights and info_of(model).head_only:
+        _update(digest, "base", base_sha256 or model_identity(model, head=False))
+        base = {id(value) for _, value in _contents(model, head=False) if isinstance(value, Tensor)}
+        left_out = base - {id(weight) for weight in head_parameters(model, tied=False)}
     for name, value in sorted(_contents(model, head=head), key=lambda pair: pair[0]):
         if id(value) not in left_out and (weights or not isinstance(value, Tensor)):
             _update(digest, name, value)
