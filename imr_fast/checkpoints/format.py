@@ -108,8 +108,13 @@ def write_checkpoint(
     *,
     sections: Sections | None = None,
     run: dict[str, Any] | None = None,
+    base_sha256: str | None = None,
 ) -> None:
-    """Write the model atomically, with a trainer's further `sections` and its JSON record `run`."""
+    """Write the model atomically, with a trainer's further `sections` and its JSON record `run`.
+
+    Args:
+        base_sha256: The identity of a language model's base, if the caller has it at hand.
+    """
     provenance = dict(vars(provenance_of(model)))
     trained_on = provenance.pop("trained_on")
     sections = {"model": storable_weights(model), "trained_on": trained_on, **(sections or {})}
@@ -120,8 +125,11 @@ def write_checkpoint(
         for name, tensor in content.items()
     }
     header = {"format": FORMAT, **_describe(model), "provenance": provenance}
+    if header["kind"] == HEAD:
+        base_sha256 = base_sha256 or model_identity(model, head=False)
+        header["base_sha256"] = base_sha256
     with _standing_in(model, sections.get("ema", {})):
-        header["model_sha256"] = model_identity(model)
+        header["model_sha256"] = model_identity(model, base_sha256=base_sha256)
     if run is not None:
         header["run"] = run
     header["crc32"] = _checksum(tensors)
@@ -131,8 +139,7 @@ def write_checkpoint(
 
 def _describe(model: Any) -> dict[str, Any]:
     if info_of(model).head_only:
-        base_sha256 = model_identity(model, head=False)
-        return {"kind": HEAD, "config": model.base, "base_sha256": base_sha256}
+        return {"kind": HEAD, "config": model.base}
     if not isinstance(model, Model):
         return {"kind": MODULE, "config": {"class": name_of(model)}}
     config = dataclasses.asdict(model.config)

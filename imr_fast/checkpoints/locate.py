@@ -11,13 +11,22 @@ from imr_fast.files import download, list_beside, path_of
 Source = str | os.PathLike[str]
 
 BUNDLED = {path.stem: path for path in sorted(Path(__file__).parent.glob("bundled/*.safetensors"))}
+HUB = "hf://"
 IN_OUR_RUN = ("best.safetensors", "last.safetensors")
-SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors")
 
-_STEP = re.compile(r"step_(\d+)")
+_SUFFIX = re.compile(r"\.(pth|pt|ckpt|bin|safetensors)(\.tar|\.ema)?$")
+# TRM and HRM save theirs with no suffix.
+_BARE_NAME = re.compile(r"(ema.)?(checkpoint|step_\d+)(.ema)?", re.IGNORECASE)
 _USUAL_STEMS = ("model_best", "best", "last", "model", "pytorch_model")  # by preference
+
+# How trainers mark an average, and the raw weights that they keep beside one.
+_MARKS = re.compile(
+    r"\b(?:(?P<raw>raw|online|backup|collected|original|non? ema|current model)"
+    r"|(?P<averaged>ema|emamodel|shadow|swa|polyak|averaged|(moving|model) (average|avg)"
+    r"|(average|avg) (model|state|weights|params)))\b"
+)
 # Words that do not tell one checkpoint of a folder from another.
-_PLAIN_WORDS = {"ema", "model", "step", "checkpoint", "ckpt", "weights", "pytorch"}
+_PLAIN_WORDS = {"model", "step", "checkpoint", "ckpt", "weights", "state", "dict", "pytorch"}
 
 
 def locate(source: Source) -> Path:
@@ -30,7 +39,7 @@ def locate(source: Source) -> Path:
                 f"or {name}: for the bundled model"
             )
         return BUNDLED[name]
-    if _is_on_hub(source):
+    if str(source).startswith(HUB):
         return download(str(source))
     path = path_of(source)
     if path.is_dir():
@@ -48,10 +57,10 @@ def _in_folder(folder: Path) -> Path:
     files = sorted([*folder.glob("*"), *folder.glob("checkpoints/*")])
     files = [path for path in files if path.is_file() and _may_be_checkpoint(path.name)]
     names = [path.name for path in files]
-    files = [path for path in files if not is_paired_ema(path.name, names)]
-    steps = [path for path in files if _STEP.fullmatch(_stem(path.name))]
+    files = [path for path in files if not (is_averaged(path.name) and partner(path.name, names))]
+    steps = [path for path in files if re.fullmatch(r"step_\d+", _stem(path.name))]
     if steps:
-        return max(steps, key=lambda path: int(_words(path.name)[-1]))
+        return max(steps, key=lambda path: int(words(path.name)[1]))
     for stem in _USUAL_STEMS:
         named = [path for path in files if _stem(path.name) == stem]
         if named:
@@ -70,7 +79,7 @@ def _in_folder(folder: Path) -> Path:
 
 def beside(source: Source, path: Path, name: str) -> Path | None:
     """Return the file of that name in the run whose checkpoint lies at `path`, if there is one."""
-    if _is_on_hub(source):
+    if str(source).startswith(HUB):
         with contextlib.suppress(InputError):  # the Hub has no such file
             download(f"{str(source).rpartition('/')[0]}/{name}")
     folders = path.absolute().parents[: 2 if path.parent.name == "checkpoints" else 1]
@@ -78,44 +87,49 @@ def beside(source: Source, path: Path, name: str) -> Path | None:
 
 
 def checkpoints_beside(source: Source, path: Path) -> list[str]:
-    """Return the names of the checkpoints in the folder of `path`, its own included."""
+    """Return the names of the checkpoints beside `path`, and of its namesake in an EMA's folder."""
     names = {each.name for each in path.parent.glob("*") if each.is_file()}
-    if _is_on_hub(source):
+    if str(source).startswith(HUB):
         with contextlib.suppress(InputError):  # offline, only what was fetched before is known
             names |= set(list_beside(str(source)))
-    return sorted({path.name, *filter(_may_be_checkpoint, names)})
+    namesakes = (f"ema/{path.name}", f"../{path.absolute().parent.name}_ema/{path.name}")
+    found = sorted({path.name, *filter(_may_be_checkpoint, names)})
+    return found + [name for name in namesakes if (path.parent / name).is_file()]
 
 
-def is_ema_file(name: str) -> bool:
-    """Tell whether a file's name says that it holds averaged weights."""
-    return "ema" in _words(name)
+def partner(name: str, names: list[str]) -> str | None:
+    """Return the other file of a pair, such as step_10 and step_10_ema, or ema.pt and model.pt."""
+    for other in names:
+        if is_averaged(other) != is_averaged(name) and _telling(other) == _telling(name):
+            return other
+    return None
 
 
-def is_ema_of(averaged: str, raw: str) -> bool:
-    """Tell whether two names are a pair, as step_10_ema and step_10, or ema.pt and model.pt."""
-    first, second = ([w for w in _words(name) if w not in _PLAIN_WORDS] for name in (averaged, raw))
-    return first == second and is_ema_file(averaged) and not is_ema_file(raw)
-
-
-def is_paired_ema(name: str, names: list[str]) -> bool:
-    """Tell whether a file is the EMA of one of these."""
-    return is_ema_file(name) and any(is_ema_of(name, other) for other in names)
-
-
-def _is_on_hub(source: Source) -> bool:
-    return str(source).startswith("hf://")
+def _telling(name: str) -> list[str]:
+    """Return the words that say which checkpoint a file is, so neither "ema" nor its decay."""
+    stem = re.sub(r"\b0\.9\d*", "", _stem(Path(name).name).replace("_", " "))
+    return [word for word in words(stem) if word not in _PLAIN_WORDS and not mark_of(word)]
 
 
 def _may_be_checkpoint(name: str) -> bool:
-    """TRM and HRM save theirs with no suffix."""
-    return name.endswith(SUFFIXES) or bool(
-        re.fullmatch(r"(ema_)?(checkpoint|step_\d+)(.ema)?", name)
-    )
+    return bool(_SUFFIX.search(name) or _BARE_NAME.fullmatch(name))
 
 
 def _stem(name: str) -> str:
-    return Path(name).stem if name.endswith(SUFFIXES) else name
+    return _SUFFIX.sub("", name)
 
 
-def _words(name: str) -> list[str]:
-    return re.findall(r"[a-z]+|\d+", _stem(name).lower())
+def words(label: str) -> list[str]:
+    """Split at punctuation and capitals: "EMACallback/state_2" is ema, callback, state and 2."""
+    return [word.lower() for word in re.findall(r"EMA|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", label)]
+
+
+def mark_of(label: str) -> str | None:
+    """Return "averaged" or "raw" if a file's name or a key says so. Its last mark decides."""
+    marks = [match.lastgroup for match in _MARKS.finditer(" ".join(words(label)))]
+    return marks[-1] if marks else None
+
+
+def is_averaged(label: str) -> bool:
+    """Tell whether a file's name or a key says that it holds averaged weights."""
+    return mark_of(label) == "averaged"

@@ -6,7 +6,7 @@ here by its name. A state dict is wherever the names of the model's weights are.
 """
 
 import collections
-import dataclasses
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from imr_fast.checkpoints import locate
+from imr_fast.checkpoints.locate import is_averaged, mark_of, words
 from imr_fast.checkpoints.safe_pickle import TensorFile, sections_in
 from imr_fast.core.torch_compat import COMPILED_CHILD
 from imr_fast.errors import InputError, naming
@@ -25,11 +26,8 @@ from imr_fast.errors import InputError, naming
 M = TypeVar("M", bound=nn.Module)
 Tensors = dict[str, Tensor]
 
-# What the words of a state dict's label say about it.
-_AVERAGED = re.compile(r"\b(ema|shadow|swa|polyak|averaged|(average|avg) (model|state|weights))\b")
-_NOT_AVERAGED = re.compile(r"\b(online|backup|collected|non? ema)\b")  # an EMA's copy of the raw
 _OPTIMIZER = re.compile(r"\b(optim|optimi[sz]ers?|grads?|exp avg)\b")
-_USUAL_WORDS = {"model", "state", "dict", "net", "network", "module", "inner", "weights", "current"}
+_USUAL_WORDS = {"model", "state", "dict", "net", "network", "module", "inner", "weights"}
 
 
 @dataclass
@@ -39,10 +37,6 @@ class StateDict:
     label: str  # where it lies, as in "callbacks/EMACallback/shadow" or "state_dict/ema_model"
     file: TensorFile
     tensors: dict[Any, Tensor]
-
-    @property
-    def is_averaged(self) -> bool:
-        return _is_averaged(self.label)
 
 
 class ForeignCheckpoint:
@@ -63,29 +57,20 @@ class ForeignCheckpoint:
         self._path = path
         self._wants_ema = ema
         self._files = {"": TensorFile(path)}  # by the label that their state dicts begin with
-        self._unpaired_ema_files: list[str] = []
-        self._open_partner()
+
+        names = locate.checkpoints_beside(source, path)
+        partner = locate.partner(path.name, names)
+        if partner and is_averaged(path.name):  # an EMA holds no buffers
+            self._files = {"": self._open(partner), path.name: self._files[""]}
+            self._wants_ema = True
+        elif partner and ema:
+            self._files[partner] = self._open(partner)
+        self._unpaired = [n for n in names if is_averaged(n) and not locate.partner(n, names)]
         self.content = self._files[""].content
 
-    def _open_partner(self) -> None:
-        """Open the file with this one's EMA; or, since an EMA holds no buffers, the reverse."""
-        own = self._path.name
-        names = locate.checkpoints_beside(self._source, self._path)
-        for name in names:
-            if locate.is_ema_of(own, name):
-                self._files = {"": self._open_beside(name), own: self._files[""]}
-                self._wants_ema = True
-                return
-            if not self._wants_ema or locate.is_ema_file(own) or not locate.is_ema_file(name):
-                continue
-            if locate.is_ema_of(name, own):
-                self._files[name] = self._open_beside(name)
-            elif not locate.is_paired_ema(name, names):
-                self._unpaired_ema_files.append(name)
-
-    def _open_beside(self, name: str) -> TensorFile:
+    def _open(self, name: str) -> TensorFile:
         with naming(f"{name}, which lies beside it"):
-            return TensorFile(self.beside(name) or self._path.with_name(name))
+            return TensorFile(self.beside(name) or self._path.parent / name)
 
     def beside(self, name: str) -> Path | None:
         """Return the run's file of that name, if there is one."""
@@ -114,14 +99,16 @@ class ForeignCheckpoint:
             return None
         for state in found:
             state.tensors = tidy(state.tensors)
-        raw = self._choose_raw(found)
-        averaged = None
-        if self._wants_ema and not raw.is_averaged:
-            parameters = {name: t for name, t in raw.tensors.items() if name not in buffers}
-            averaged = self._choose_ema(found, parameters) or self._other_ema(others, parameters)
+        model = self._choose_model(found)
+        overlay = None
+        if not self._wants_ema:
+            overlay = self._raw_copy(model, found)
+        elif not is_averaged(model.label):
+            trained = [name for name in model.tensors if name not in buffers]
+            overlay = self._choose_ema(found, trained) or self._other_ema(model, others, trained)
         weights = {}
-        for name in raw.tensors:
-            state = averaged if averaged and name in averaged.tensors else raw
+        for name in model.tensors:
+            state = overlay if overlay and name in overlay.tensors else model
             weights[name] = state.file.take(state.tensors[name])
         return weights
 
@@ -134,25 +121,27 @@ class ForeignCheckpoint:
             for prefix, entries in groups.items():
                 where = f"{label}/{prefix}".strip("/.")
                 found.append(StateDict(where, file, _only_tensors(entries, where)))
+            averaged = {}
             for key, tensor in rest.items():
-                if not tensor.dim() or not tensor.is_floating_point():
+                if isinstance(key, str) and not (tensor.dim() and tensor.is_floating_point()):
                     continue  # a counter or a rate
-                if _is_averaged(f"{label}/{key}"):
-                    others.append(StateDict(label if _is_averaged(label) else key, file, rest))
-                    break
-                if groups:
+                if is_averaged(f"{label}/{key}"):
+                    averaged[key] = tensor
+                elif groups:
                     self._leave_out(str(key), groups)
+            if any(tensor.dim() for tensor in averaged.values()):
+                where = label if is_averaged(label) else next(iter(averaged))
+                others.append(StateDict(where, file, averaged))
         return found, others
 
     def _sections(self) -> Iterator[tuple[TensorFile, str, dict[Any, Any]]]:
         """Yield each dictionary that may hold weights, with its file and its label."""
         for root, file in self._files.items():
-            # Lightning's WeightAveraging puts the average in the model's place.
-            is_swapped = isinstance(file.content, dict) and "current_model_state" in file.content
             for label, section in sections_in(file.content, root):
-                if is_swapped and label == "state_dict":
-                    yield file, "state_dict (averaged)", section
-                elif _is_averaged(label) or not _OPTIMIZER.search(_words(label)):
+                # mmengine swaps the two before it saves them.
+                if label == "ema_state_dict" and "message_hub" in file.content:
+                    yield file, f"{label} (raw)", section
+                elif is_averaged(label) or not _OPTIMIZER.search(" ".join(words(label))):
                     yield file, label, section
 
     def _leave_out(self, key: str, prefixes: Collection[str]) -> None:
@@ -161,48 +150,62 @@ class ForeignCheckpoint:
             raise InputError(f"weight {key} does not belong to this architecture")
         self.assume(f"{key} lies outside the model's own weights, and is left out")
 
-    def _choose_raw(self, found: list[StateDict]) -> StateDict:
-        raw = [state for state in found if not state.is_averaged]
-        if not raw:
+    def _choose_model(self, found: list[StateDict]) -> StateDict:
+        """Return the trainer's main state dict: one with no mark, or else one marked as raw."""
+        models = _marked(found, None) or _marked(found, "raw")
+        if not models:
             if not self._wants_ema:
                 self.assume(f"the file holds only averaged weights, so {found[0].label!r} is read")
             return found[0]
-        if len(raw) == 1:
-            return raw[0]
-        usual = [state for state in raw if _USUAL_WORDS.issuperset(_words(state.label).split())]
-        labels = ", ".join(repr(state.label) for state in raw)
+        if len(models) == 1:
+            return models[0]
+        usual = [state for state in models if _USUAL_WORDS.issuperset(words(state.label))]
+        labels = ", ".join(repr(state.label) for state in models)
         if len(usual) != 1:
             raise InputError(f"holds several models ({labels}); save the one you want on its own")
         self.assume(f"of the file's several models ({labels}), {usual[0].label!r} is read")
         return usual[0]
 
-    def _choose_ema(self, found: list[StateDict], parameters: Tensors) -> StateDict | None:
-        averaged = [state for state in found if state.is_averaged]
+    def _raw_copy(self, model: StateDict, found: list[StateDict]) -> StateDict | None:
+        """Return the raw weights, if the trainer had put the average in the model's place."""
+        copies = _marked(found, "raw")
+        if not copies or copies[0] is model:
+            return None
+        for average in _marked(found, "averaged"):
+            shared = average.tensors.keys() & model.tensors.keys()
+            if not all(torch.equal(average.tensors[name], model.tensors[name]) for name in shared):
+                return None  # the copy is left over from a validation
+        self.assume(f"taking {copies[0].label!r} as the raw weights, and not {model.label!r}")
+        return copies[0]
+
+    def _choose_ema(self, found: list[StateDict], trained: list[str]) -> StateDict | None:
+        averaged = _marked(found, "averaged")
         if not averaged:
             return None
         chosen = averaged[0]
-        missing = sorted(parameters.keys() - chosen.tensors.keys())
+        missing = sorted(trained - chosen.tensors.keys())
         if missing:
             raise InputError(
                 f"weight {missing[0]} is missing from {chosen.label!r}; ema=False, or --no-ema, "
                 "takes the raw weights"
             )
         if chosen.file is not self._files[""]:
-            self.assume(f"taking the averaged weights in the file {chosen.label.split('/')[0]}")
+            self.assume(f"taking the averaged weights in {chosen.label!r}, beside the checkpoint")
         elif len(averaged) > 1:
             self.assume(f"of the file's several averages, {chosen.label!r} is read")
         return chosen
 
-    def _other_ema(self, others: list[StateDict], parameters: Tensors) -> StateDict | None:
-        """Match an EMA that is a plain list by its order. Of any other, say that it is not used."""
-        shapes = {place: weight.shape for place, weight in enumerate(parameters.values())}
-        for state in others:
-            if {place: weight.shape for place, weight in state.tensors.items()} == shapes:
+    def _other_ema(
+        self, model: StateDict, others: list[StateDict], trained: list[str]
+    ) -> StateDict | None:
+        """Match an EMA without the model's names by its order, or say that it is not used."""
+        for state, names in itertools.product(others, (trained, list(model.tensors))):
+            if _is_in_order(state.tensors, {name: model.tensors[name] for name in names}):
                 self.assume(f"taking the list {state.label!r} as the averaged weights, in order")
-                named = dict(zip(parameters, state.tensors.values(), strict=True))
-                return dataclasses.replace(state, tensors=named)
-        unused = [*(state.label for state in others), *self._unpaired_ema_files]
-        if unused:
+                state.tensors = dict(zip(names, state.tensors.values(), strict=True))
+                return state
+        unused = [*(state.label for state in others), *self._unpaired]
+        if unused and not is_averaged(self._path.name):
             self.assume(
                 f"the averaged weights in {unused[0]!r} cannot be used, since nothing matches them "
                 "to these weights; the raw ones are read"
@@ -210,13 +213,18 @@ class ForeignCheckpoint:
         return None
 
 
-def _words(label: str) -> str:
-    """Split at punctuation and capitals: "EMACallback/state_dict" is "ema callback state dict"."""
-    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", label)).lower()
+def _marked(states: list[StateDict], mark: str | None) -> list[StateDict]:
+    return [state for state in states if mark_of(state.label) == mark]
 
 
-def _is_averaged(label: str) -> bool:
-    return bool(_AVERAGED.search(_words(label))) and not _NOT_AVERAGED.search(_words(label))
+def _is_in_order(listed: dict[Any, Tensor], weights: Tensors) -> bool:
+    """Tell whether each entry has its weight's shape, and ends in its number or undotted name."""
+    if [t.shape for t in listed.values()] != [t.shape for t in weights.values()]:
+        return False
+    return all(
+        str(key).endswith((str(place), name.replace(".", ""), name.replace(".", "_")))
+        for place, (key, name) in enumerate(zip(listed, weights, strict=True))
+    )
 
 
 def _uncompiled(name: str) -> str:
@@ -240,13 +248,13 @@ def _split_by_prefix(
             counts.update([key[:start] for start in starts if key[start:] in names][:1])
     # A prefix with few of the names is a part of the model that happens to be named like it.
     most = max(counts.values(), default=0)
-    prefixes = [p for p in counts if 2 * counts[p] > most or _is_averaged(p)]
+    prefixes = [p for p in counts if 2 * counts[p] > most or is_averaged(p)]
     groups: dict[str, dict[str, Any]] = {prefix: {} for prefix in prefixes}
     rest = {}
     for key, value in entries.items():
         prefix = max((p for p in prefixes if str(key).startswith(p)), key=len, default=None)
         name = str(key).removeprefix(prefix or "")
-        if prefix is not None and (name in names or not _is_averaged(name)):
+        if prefix is not None and (name in names or not is_averaged(name)):
             groups[prefix][name] = value
         elif isinstance(value, Tensor):
             rest[key] = value

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import imr_fast
+from imr_fast.core import identity
 from imr_fast.core.identity import model_identity
 from imr_fast.core.model import Provenance, info_of, provenance_of, set_provenance
 from imr_fast.errors import InputError
@@ -110,6 +111,8 @@ def test_a_language_models_checkpoint_is_its_head_and_names_its_base():
         assert file.keys() == ["model/lm_head.weight"]
     for base in (None, imr_fast.load(HUGINN)):
         assert model_identity(imr_fast.load("head", model=base)) == model_identity(model)
+    assert stored_identity(Path("head")) == model_identity(model)
+    assert model_identity(model) != model_identity(imr_fast.load("base"))
     assert imr_fast.load("head", config={"depth": 3}).depth == 3
 
     other = imr_fast.load(HUGINN)
@@ -119,3 +122,26 @@ def test_a_language_models_checkpoint_is_its_head_and_names_its_base():
     shutil.rmtree("base")
     with pytest.raises(InputError, match=r"base.*model="):
         imr_fast.load("head")
+
+
+def test_tuning_a_head_reads_its_base_no_more_often_for_more_checkpoints(monkeypatch):
+    hashed = []
+    monkeypatch.setattr(identity, "as_real", lambda tensor: hashed.append(tensor) or tensor)
+    embedding = next(imr_fast.load(HUGINN).parameters())
+    tokens = torch.randint(8, (6, 5))
+    counts = []
+    for steps in (1, 3):
+        hashed.clear()
+        imr_fast.run_training(
+            preset="finetune",
+            init=HUGINN,
+            data=(tokens[:, :-1], tokens[:, 1:]),
+            task="text",
+            steps=steps,
+            batch=2,
+            validate_every=1,
+            checkpoint_every=1,
+            evaluate=False,
+        )
+        counts.append(sum(torch.equal(tensor, embedding) for tensor in hashed))
+    assert 0 < counts[0] == counts[1]

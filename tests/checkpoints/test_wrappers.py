@@ -90,6 +90,15 @@ WRAPPERS = {
     "Lightning's WeightAveraging": {"state_dict": RAW | EMA, "current_model_state": RAW},
     "a pickled helper": {"model": RAW, "ema_helper": Helper(EMA)},
     "a list": {"model": RAW, "ema": {"decay": 0.9, "shadow_params": list(EMA.values())}},
+    "a ParameterList": RAW | {f"ema.shadow.{i}": weight for i, weight in enumerate(EMA.values())},
+    "LitEma": RAW | {f"model_ema.{key.replace('.', '')}": weight for key, weight in EMA.items()},
+    "mmengine": {"message_hub": {}, "state_dict": RAW | EMA, "ema_state_dict": RAW},
+    "the raw copy first": {"state_dict": RAW, "EMA": {"original_weights": RAW, "weights": EMA}},
+    "swapped in": {"state_dict": RAW | EMA, "ema": {"backup": RAW, "shadow": EMA}},
+    "a stale backup": {"state_dict": RAW, "ema": {"backup": RAW | EMA, "shadow": EMA}},
+    "only the raw are marked": {"model": RAW | EMA, "raw_model": RAW},
+    "other words": {"model": RAW, "moving_average": EMA},
+    "no separator": {"model": RAW, "EMAmodel": EMA},
     "moments by name": {"weights": RAW, "emaWeights": EMA, "optimizer": {"exp_avg": EMA}},
 }
 
@@ -113,10 +122,18 @@ def test_an_ema_is_found_wherever_a_trainer_keeps_it(name, monkeypatch):
         ("last.ckpt", "last-EMA.ckpt"),
         ("model.safetensors", "model_ema.safetensors"),
         ("pytorch_model.bin", "pytorch_model.ema.bin"),
+        ("step_10", "step_10-EMA"),
+        ("step_10", "ema/step_10"),
+        ("model.pt", "model.pt.ema"),
+        ("model.pt", "model_swa.pt"),
+        ("model_raw.pt", "ema_state_dict.pt"),
+        ("checkpoint.pth.tar", "checkpoint_ema.pth.tar"),
+        ("model010000.pt", "ema_0.9999_010000.pt"),
     ],
 )
 def test_an_ema_file_is_found_under_any_of_its_usual_names(raw, averaged):
     save = safetensors.torch.save_file if raw.endswith("safetensors") else torch.save
+    Path("ema").mkdir()
     save(RAW, raw)
     save(EMA, averaged)
     shutil.copy(RUN / "all_config.yaml", ".")
@@ -128,6 +145,15 @@ def test_another_steps_ema_is_not_taken():
     shutil.copytree(RUN, "run")
     torch.save(RAW, "run/step_100")
     check("run", logits="raw")
+
+
+def test_an_ema_in_the_next_folder_is_found():
+    for folder, weights in (("model", RAW), ("model_ema", EMA)):
+        Path(folder).mkdir()
+        torch.save(weights, f"{folder}/weights.bin")
+    shutil.copy(RUN / "all_config.yaml", "model")
+    with pytest.warns(UserWarning, match="model_ema"):
+        check("model", logits="ema")
 
 
 def test_a_folders_other_files_do_not_hide_its_model():
@@ -152,7 +178,7 @@ def test_an_ema_beside_a_file_on_the_hub_is_fetched(monkeypatch):
 @pytest.mark.parametrize(
     "averaged",
     [
-        {"model_ema": {key.replace(".", ""): weight for key, weight in EMA.items()}},
+        {"model_ema": {key[::-1]: weight for key, weight in EMA.items()}},
         {"ema": {"shadow_params": list(EMA.values())[1:]}},
         {"ema": nn.Linear(2, 2)},
         {},
@@ -297,6 +323,15 @@ def test_your_models_weights_and_ema_within_a_trainers_dict(make):
     for ema, truth in ((True, module.state_dict()), (False, raw)):
         found = imr_fast.load("m", model=make(), ema=ema).state_dict()
         torch.testing.assert_close(dict(found), dict(truth), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:taking the list")
+def test_an_emas_list_may_hold_frozen_parameters_too():
+    module = gru()
+    torch.save({"model": gru().state_dict(), "ema": list(module.parameters())}, "m")
+    fresh = gru()
+    fresh.head.requires_grad_(False)
+    torch.testing.assert_close(imr_fast.load("m", model=fresh).state_dict(), module.state_dict())
 
 
 def test_safetensors_keeps_one_name_of_a_tied_weight():
