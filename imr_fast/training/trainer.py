@@ -627,6 +627,11 @@ class Trainer:
 
     # Checkpoints
 
+    @functools.cached_property
+    def _frozen_sha256(self) -> str | None:
+        """The identity of a language model's base, which is too large to hash at each save."""
+        return model_identity(self.model, head=False) if info_of(self.model).head_only else None
+
     def save(self, name: str) -> None:
         """Write BEST, or LAST with all that resuming needs."""
         sections = {"ema": self.optimizer.ema_state_dict()}
@@ -656,7 +661,11 @@ class Trainer:
         )
         path = self.folder.path / name
         run = dataclasses.asdict(record)
-        distributed.on_first(lambda: write_checkpoint(path, self.model, sections=sections, run=run))
+        distributed.on_first(
+            lambda: write_checkpoint(
+                path, self.model, sections=sections, run=run, base_sha256=self._frozen_sha256
+            )
+        )
         if name == LAST:
             self._is_saved = True
             distributed.on_first(self.folder.take_over)
