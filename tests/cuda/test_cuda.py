@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import imr_fast
+from imr_fast import startup
 from imr_fast.core.noise import Noise
 from imr_fast.kernels.dt.native import CudaKernels
 from tests.cuda.emulation import Fault
@@ -159,7 +160,8 @@ def test_machine_code(capability):
 @pytest.mark.parametrize("backend", ["native", "cudnn", "auto"])
 def test_a_trained_model_on_a_gpu(backend):
     model = imr_fast.load(DT32, device="cuda", dtype=torch.float16)
-    with torch.cuda.stream(torch.cuda.Stream()):
+    # As part of a large job, or "auto" would leave so few mazes to plain PyTorch.
+    with torch.cuda.stream(torch.cuda.Stream()), startup.job(examples=10**6, depth=5000):
         torch.cuda.synchronize()
         report = imr_fast.run_evaluation(model, "ood-mazes:9", depth=5000, backend=backend)
     assert report["accuracy"]["mean"][-1] == pytest.approx(0.98, abs=0.011)
