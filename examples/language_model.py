@@ -38,9 +38,10 @@ def main(
     print("".join(f"[{token}]" if changing else token for token, changing in tokens))
 
     prompt = model.tokenizer("A function in Python is")
-    for readout in ("mean", "last"):
-        written = imr_fast.generate(model, prompt, new_tokens=20, depth=8, readout=readout)
-        print(f"\n{readout}: {model.tokenizer.decode(written[0])}")
+    from_mean = imr_fast.generate(model, prompt, new_tokens=20, depth=8, readout="mean")
+    from_last = imr_fast.generate(model, prompt, new_tokens=20, depth=8, readout="last")
+    print("\nmean:", model.tokenizer.decode(from_mean[0]))
+    print("last:", model.tokenizer.decode(from_last[0]))
     return curves
 
 

@@ -141,6 +141,14 @@ def test_every_form_of_the_same_texts_gives_the_same_perplexity(model):
     assert found == pytest.approx([expected] * len(forms), rel=1e-5)
 
 
+def test_the_texts_of_a_parquet_file(model):
+    parquet = pytest.importorskip("pyarrow.parquet")
+    import pyarrow
+
+    parquet.write_table(pyarrow.table({"text": ["", *TEXTS]}), "texts.parquet")
+    assert perplexity(model, "texts.parquet") == pytest.approx(perplexity(model, TEXTS))
+
+
 def test_two_pairs_are_not_taken_for_inputs_and_targets(model):
     pairs = shifted(sequences(6, 6))
     columns = [list(column) for column in zip(*pairs, strict=True)]

@@ -89,6 +89,17 @@ def test_the_commands_from_a_file_of_text_to_generated_text(command):
     assert printed.strip() == tuned.tokenizer.decode(expected).strip()
 
 
+def test_the_commands_loop_an_ordinary_decoder(command):
+    stock_model("gpt2").save_pretrained("gpt2")
+    add_tokenizer("gpt2")
+    Path("text.txt").write_text(" ".join(TEXTS))
+    flags = ["--config", "layers=[1,3]", "--data", "text.txt", "--steps", 2, "--out", "run"]
+    command("finetune", "gpt2", *flags)
+    assert imr_fast.load("run").config.layers == (1, 3)
+    printed = command("generate", "gpt2", "7 is a", "--config", "layers=[1,3]", "--new-tokens", 2)
+    assert printed.startswith("7 is a")
+
+
 def test_generate_refuses_a_model_of_puzzles(command):
     assert "no language model" in command("generate", "dt-maze-small", "Once", status=2)
 
