@@ -8,18 +8,21 @@ functions together with them.
 
 import argparse
 import collections
+import contextlib
 import copy
 import dataclasses
 import dis
 import functools
+import itertools
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from imr_fast.core import torch_compat
 from imr_fast.errors import InputError
@@ -37,7 +40,17 @@ _RECORDS = (OWNED, PROVENANCE, "model_info")
 _FRAMEWORKS = {"torch", "numpy", "triton", "transformers", "imr_fast", *sys.stdlib_module_names}
 _DEFINED_IN_PYTHON = 1 << 9  # among a class's flags
 _CONTAINERS = (list, tuple, collections.deque, dict, set, frozenset)
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, torch.distributions.Distribution)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+HOOKS = "forward_hooks"  # in the paths that lead through a module's hooks
+
+# The methods that we call, the names by which code can reach any attribute, the attributes that
+# tell nothing of a tensor's values, and the methods that only build or describe an object.
+_CALLED_BY_US = {"bind", "predict", "confidence"}
+_REFLECTION = {"getattr", "attrgetter", "vars", "__dict__", "asdict", "astuple", "eval"}
+_METADATA = {"shape", "size", "ndim", "dtype", "device"}
+_NEVER_IN_A_CALL = {"__init__", "__post_init__", "__repr__", "__eq__", "__hash__"}
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_DEREF", "LOAD_GLOBAL")
+_STORES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL")
 
 
 class Found(NamedTuple):
@@ -54,6 +67,32 @@ class _Link(NamedTuple):
     name: str
     thing: Any
     is_global: bool = False
+    needs_mention: bool = False  # whether it is unused unless some code has its name
+
+
+@dataclasses.dataclass
+class Names:
+    """The names that occur in some code."""
+
+    globals: set[str] = dataclasses.field(default_factory=set)
+    mentioned: set[str] = dataclasses.field(default_factory=set)  # of variables and attributes
+    read: set[str] = dataclasses.field(default_factory=set)  # for more than a shape or the like
+    counters: set[str] = dataclasses.field(default_factory=set)  # which it increases with +=
+
+    def add(self, other: "Names") -> None:
+        """Take in the names of other code."""
+        for kind, names in vars(other).items():
+            vars(self)[kind] |= names
+
+    def may_use(self, link: _Link) -> bool:
+        """Tell whether the code may use what the link leads to."""
+        if not link.needs_mention or self.mentioned & _REFLECTION:
+            return True
+        if isinstance(link.thing, Tensor | np.ndarray):
+            return link.name in self.read
+        values = link.thing if isinstance(link.thing, tuple) else [link.thing]
+        is_setting = all(isinstance(value, int | float | str) for value in values)
+        return is_setting or link.name in self.mentioned
 
 
 def is_library(thing: Any) -> bool:
@@ -81,28 +120,41 @@ def _package_of(thing: Any) -> str:
 def walk(
     roots: Mapping[str, Any], *, enter_modules: bool = True, skip: Iterable[Any] = ()
 ) -> Iterator[Found]:
-    """Yield everything that the roots can reach, the nearest first.
+    """Yield everything that the roots can reach and may use, the nearest first.
+
+    An attribute or a method that none of the code names is left out, as is a tensor of which only
+    the shape is read. So a data set that lies beside a model is no part of it.
 
     A thing with several paths is yielded for each, and entered once. The modules in `skip` are
     not entered, and without `enter_modules` none is.
     """
     entered = {id(thing): thing for thing in skip}  # it keeps them alive, so no id is used twice
+    names = Names(mentioned=set(_CALLED_BY_US))
+    unused: list[tuple[Found, _Link]] = []  # by the code so far
     waiting = collections.deque(Found(name, root, None, False, 0) for name, root in roots.items())
+
+    def follow(holder: Found, link: _Link) -> None:
+        if not names.may_use(link):
+            return unused.append((holder, link))
+        path = "_".join(filter(None, (holder.name, link.name)))
+        is_global = holder.is_global or link.is_global
+        level = holder.level + 1
+        waiting.append(Found(path, link.thing, holder.thing, is_global, level))
+        for place, item in enumerate(_items(link.thing)):
+            waiting.append(Found(f"{path}_{place}", item, link.thing, is_global, level))
+
     while waiting:
         found = waiting.popleft()
         yield found
         thing = found.thing
-        if id(thing) in entered or (isinstance(thing, nn.Module) and not enter_modules):
-            continue
-        entered[id(thing)] = thing
-        links = _links(thing, is_root=found.holder is None)
-        for link in links:
-            path = "_".join(filter(None, (found.name, link.name)))
-            is_global = found.is_global or link.is_global
-            level = found.level + 1
-            waiting.append(Found(path, link.thing, thing, is_global, level))
-            for place, item in enumerate(_items(link.thing)):
-                waiting.append(Found(f"{path}_{place}", item, link.thing, is_global, level))
+        if id(thing) not in entered and (enter_modules or not isinstance(thing, nn.Module)):
+            entered[id(thing)] = thing
+            names.add(names_in(thing))
+            for link in _links(thing, is_root=found.holder is None):
+                follow(found, link)
+        if not waiting:
+            for _ in range(len(unused)):
+                follow(*unused.pop(0))
 
 
 def _items(container: Any, enclosing: tuple[int, ...] = ()) -> Iterator[Any]:
@@ -135,20 +187,37 @@ def _links(thing: Any, *, is_root: bool = False) -> list[_Link]:
         return [_Link("self", thing.__self__)] if isinstance(thing.__self__, Tensor) else []
     if isinstance(thing, functools.partial):
         return _partial_links(thing)
-    if isinstance(thing, type):
-        return [_Link(*member, is_global=True) for member in _class_members(thing).items()]
     if isinstance(thing, staticmethod | classmethod):
         return [_Link("", thing.__func__)]
     if isinstance(thing, property):
         return [_Link("", thing.fget)]
-    if _may_hold_weights(thing):
+    if isinstance(thing, functools.cached_property):
+        return [_Link("", thing.func)]
+    if isinstance(thing, type):
+        return _member_links(thing, _class_members(thing), is_global=True)
+    if isinstance(thing, nn.Module):
         return [*(_Link(*pair) for pair in _attributes(thing).items()), _Link("", type(thing))]
+    if _may_hold_weights(thing):
+        return [*_member_links(type(thing), _attributes(thing)), _Link("", type(thing))]
     is_wrapper = callable(thing) and "__wrapped__" in getattr(thing, "__dict__", ())
     return [_Link("", thing.__wrapped__)] if is_wrapper else []
 
 
+def _member_links(kind: type, members: dict[str, Any], *, is_global: bool = False) -> list[_Link]:
+    """Link to a class's or an object's members. Python or a library may use some by itself."""
+    library_bases = [base for base in kind.__mro__ if is_library(base)]
+    is_librarys = is_library(kind) and kind not in _NAMESPACES
+    links = []
+    for name, member in members.items():
+        is_known = name.startswith("__") or any(hasattr(base, name) for base in library_bases)
+        links.append(_Link(name, member, is_global, needs_mention=not (is_librarys or is_known)))
+    return links
+
+
 def _may_hold_weights(thing: Any) -> bool:
-    if isinstance(thing, (nn.Module, *_NAMESPACES)) or not is_library(type(thing)):
+    if isinstance(thing, (*_NAMESPACES, torch.distributions.Distribution)):
+        return True
+    if not is_library(type(thing)):
         return True
     # An installed package may define a step or its settings, but its loggers are not searched.
     is_part = callable(thing) or dataclasses.is_dataclass(thing)
@@ -170,23 +239,22 @@ def _function_links(function: types.FunctionType) -> list[_Link]:
     if _package_of(function) in _FRAMEWORKS:
         # A decorator's wrapper. It leaves no mark in the names.
         return [_Link("", content) for content in cells.values() if callable(content)]
-    links = [_Link(*cell) for cell in cells.items()]
-    links += [_Link(*pair) for pair in (function.__kwdefaults__ or {}).items()]
+    links = [_Link(*pair) for pair in (function.__kwdefaults__ or {}).items()]
     links.append(_Link("defaults", function.__defaults__))
-    if is_library(function):
-        return sorted(links, key=lambda link: link.name)
-    global_names, attribute_names = _names_in(function.__code__)
-    for name in global_names & function.__globals__.keys():
-        links.append(_Link(name, function.__globals__[name], is_global=True))
-    for link in [link for link in links if _is_users_package(link.thing)]:
-        members = vars(link.thing)
-        for name in attribute_names & members.keys():
-            links.append(_Link(f"{link.name}_{name}", members[name], is_global=True))
+    for name, thing in (_globals(function) | cells).items():
+        is_global = name not in cells
+        links.append(_Link(name, thing, is_global, not isinstance(thing, nn.Parameter)))
+        if isinstance(thing, types.ModuleType) and not is_library(thing):
+            for member in names_in(function).mentioned & vars(thing).keys():
+                links.append(_Link(f"{name}_{member}", vars(thing)[member], is_global=True))
+        elif isinstance(thing, type) and not (is_library(thing) or issubclass(thing, nn.Module)):
+            links.append(_Link(name, thing.__init__, is_global))  # type: ignore[misc]
     return sorted(links, key=lambda link: link.name)
 
 
-def _is_users_package(thing: Any) -> bool:
-    return isinstance(thing, types.ModuleType) and not is_library(thing)
+def _globals(function: types.FunctionType) -> dict[str, Any]:
+    names = set() if is_library(function) else names_in(function).globals
+    return {name: function.__globals__[name] for name in names & function.__globals__.keys()}
 
 
 def _cells(function: types.FunctionType) -> dict[str, Any]:
@@ -201,18 +269,31 @@ def _cells(function: types.FunctionType) -> dict[str, Any]:
     return found
 
 
+def names_in(thing: Any) -> Names:
+    """Return the names in a function's code. Anything else has none."""
+    if not isinstance(thing, types.FunctionType) or _package_of(thing) in _FRAMEWORKS:
+        return Names()
+    if is_library(thing):  # we do not see what it calls, so it may use anything
+        return Names(mentioned=set(_REFLECTION))
+    return _names_in(thing.__code__)
+
+
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """Return the globals that the code reads, and all names in it, with those of inner code."""
-    steps = dis.get_instructions(code)
-    global_names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
-    all_names = set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            inner_globals, inner_names = _names_in(constant)
-            global_names |= inner_globals
-            all_names |= inner_names
-    return frozenset(global_names), frozenset(all_names)
+def _names_in(code: types.CodeType) -> Names:
+    names = Names(mentioned={*code.co_names, *code.co_freevars})
+    steps = [step for step in dis.get_instructions(code) if step.opname != "SWAP"]
+    for step, following in itertools.pairwise(steps):
+        if isinstance(step.argval, types.CodeType):
+            names.add(_names_in(step.argval))
+        elif step.argrepr == "+=" and following.opname in _STORES:
+            names.counters.add(following.argval)
+        elif step.opname in _LOADS:
+            is_attribute = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            if not (is_attribute and following.argval in _METADATA):
+                names.read.add(step.argval)
+        if step.opname == "LOAD_GLOBAL":
+            names.globals.add(step.argval)
+    return names
 
 
 def _class_members(kind: type) -> dict[str, Any]:
@@ -221,7 +302,11 @@ def _class_members(kind: type) -> dict[str, Any]:
     for base in reversed(kind.__mro__):
         if not is_library(base):
             members |= vars(base)
-    return {k: v for k, v in members.items() if not k.startswith("__") or k == "__call__"}
+    return {
+        name: member
+        for name, member in members.items()
+        if name not in _NEVER_IN_A_CALL and (callable(member) or not name.startswith("__"))
+    }
 
 
 def _attributes(thing: Any) -> dict[str, Any]:
@@ -241,26 +326,13 @@ def _attributes(thing: Any) -> dict[str, Any]:
         for name, value in torch_compat.plain_attributes(thing).items()
         if name not in _RECORDS and not (name in derived and isinstance(value, Tensor))
     }
-    return plain | weights | children
+    hooks = torch_compat.forward_hooks(thing)
+    return plain | weights | children | ({HOOKS: hooks} if hooks else {})
 
 
-def find_modules(*roots: Any, enter_modules: bool = True) -> list[nn.Module]:
-    """Return each module that the roots are or reach, whether or not another has registered it."""
-    return _find(nn.Module, roots, enter_modules=enter_modules)
-
-
-def find_tensors(*roots: Any, enter_modules: bool = True) -> list[Tensor]:
-    """Return each tensor that the roots reach, parameters and buffers included."""
-    return _find(Tensor, roots, enter_modules=enter_modules)
-
-
-def find_parameters(*roots: Any) -> list[nn.Parameter]:
-    """Return each parameter that the roots reach."""
-    return _find(nn.Parameter, roots, enter_modules=True)
-
-
-def _find(kind: type, roots: tuple[Any, ...], *, enter_modules: bool) -> list[Any]:
-    reached = walk({"": roots}, enter_modules=enter_modules)
+def find(kind: type[T], *roots: Any, skip: Iterable[Any] = ()) -> list[T]:
+    """Return each thing of that kind that the roots are or reach, whether registered or not."""
+    reached = walk({"": roots}, skip=skip)
     return list({id(f.thing): f.thing for f in reached if isinstance(f.thing, kind)}.values())
 
 
@@ -273,11 +345,19 @@ _COMPUTED = "a tensor that was computed from weights; compute it within the part
 class Owned:
     """What `adopt` has found for one module. Each collection goes by the name that a thing got."""
 
+    is_adopting: bool = False  # a rollout alone adds no key to a Reasoner's state dict
     adopted: dict[str, Any] = dataclasses.field(default_factory=dict)
     named_directly: set[str] = dataclasses.field(default_factory=set)  # by one of its functions
     through_globals: set[str] = dataclasses.field(default_factory=set)
     unsaveable: dict[str, str] = dataclasses.field(default_factory=dict)  # what each one is
-    is_sealed: bool = False  # once the module has run, a new plain tensor is a cache of its own
+    # The plain tensors at its first call, by their paths. Any later one has to be a cache.
+    at_first_call: dict[str, Any] | None = None
+    is_cache: dict[str, bool] = dataclasses.field(default_factory=dict)  # of those that were tried
+    first_variables: list[tuple[Any, dict[str, Any]]] | None = None  # each holder's, at that call
+    last_call: tuple[Any, Any] | None = None  # its input and its state
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"first_variables": None, "last_call": None}
 
 
 def owned_by(model: object) -> Owned:
@@ -302,31 +382,34 @@ def adopt(module: nn.Module) -> None:
     Each is named after the path to it, such as `step_layer` for the variable `layer` of the
     function `step`. Plain tensors become buffers. A later call follows what has changed since.
     """
-    before = owned_by(module)
-    now = Owned(is_sealed=before.is_sealed)
+    owned = vars(module).setdefault(OWNED, Owned())
     members = members_of(module)
+    before = owned.adopted
+    owned.is_adopting = True
+    owned.adopted = {}
+    owned.unsaveable = {}
     for found in _unregistered(module, members):
         thing = found.thing
-        name = found.name
-        while name in members or name in now.adopted or hasattr(type(module), name):
-            name += "_"
         is_plain = not isinstance(thing, nn.Module | nn.Parameter)
-        is_new = name not in before.adopted and found.name not in before.unsaveable
-        if is_plain and is_new and before.is_sealed:
-            continue
+        if is_plain and _is_late(found, owned):
+            thing = (owned.at_first_call or {}).get(found.name)  # a placeholder keeps its key
+            if thing is None:
+                continue
         problem = _why_unowned(thing, module)
         if problem:
-            now.unsaveable[found.name] = problem
+            owned.unsaveable[found.name] = problem
             continue
         if is_plain and thing.layout == torch.strided and 0 in thing.stride():
             thing.data = thing.data.contiguous()  # nothing can be loaded into an expanded tensor
-        now.adopted[name] = thing
+        name = found.name
+        while name in members or name in owned.adopted or hasattr(type(module), name):
+            name += "_"
+        owned.adopted[name] = thing
         if found.is_global:
-            now.through_globals.add(name)
+            owned.through_globals.add(name)
         if found.level == 1 and not is_plain and _is_function(members.get(name.split("_")[0])):
-            now.named_directly.add(name)
-    _register(module, before.adopted, now.adopted)
-    vars(module)[OWNED] = now
+            owned.named_directly.add(name)
+    _register(module, before, owned.adopted)
 
 
 def _unregistered(module: nn.Module, members: dict[str, Any]) -> Iterator[Found]:
@@ -404,7 +487,7 @@ def _register(module: nn.Module, before: dict[str, Any], now: dict[str, Any]) ->
 def needs_adopting(module: nn.Module) -> bool:
     """Tell whether the module has not run yet, or has become a child of one that it adopted."""
     owned = owned_by(module)
-    if not owned.is_sealed:
+    if owned.at_first_call is None:
         return True
     return any(id(module) in _registered(thing) for thing in owned.adopted.values())
 
@@ -439,20 +522,151 @@ def check_joined(module: nn.Module) -> None:
         )
 
 
-def caches_of(model: object) -> list[Tensor]:
-    """Return the plain tensors that a module has made for itself while it ran."""
-    owned = owned_by(model)
-    if not owned.is_sealed:
+# Tensors that appear while a module runs
+
+_known_caches = WeakIdKeyDictionary()  # which a module that is built later must not adopt either
+
+
+def _reached(module: nn.Module) -> list[Found]:
+    return list(walk(members_of(module) | {"": type(module)}, skip=[module]))
+
+
+def _plain_tensors(module: nn.Module) -> list[Found]:
+    """Return the tensors and arrays that the module reaches, but for the usual registered ones."""
+    reached = _reached(module)
+    modules = [module, *(found.thing for found in reached if isinstance(found.thing, nn.Module))]
+    registered = {id(tensor) for each in modules for tensor in _own_tensors(each).values()}
+    registered -= {id(thing) for thing in owned_by(module).adopted.values()}
+    plain = [found for found in reached if isinstance(found.thing, Tensor | np.ndarray)]
+    return [f for f in plain if id(f.thing) not in registered and type(f.thing) is not nn.Parameter]
+
+
+def note_call(module: nn.Module, call: tuple[Any, Any] | None) -> None:
+    """Remember what a module held before it first ran, and a call that `find_caches` can repeat."""
+    owned = vars(module).setdefault(OWNED, Owned())
+    if owned.at_first_call is None:
+        if owned.is_adopting:
+            adopt(module)
+        early = [found for found in _plain_tensors(module) if not _is_late(found, owned)]
+        owned.at_first_call = {found.name: found.thing for found in early}
+        owned.first_variables = None
+    if owned.first_variables is None:
+        holders = {id(f.holder): f.holder for f in _reached(module)} | {id(module): module}
+        owned.first_variables = [(each, _copied(_variables(each))) for each in holders.values()]
+    owned.last_call = call or owned.last_call
+
+
+def _is_late(found: Found, owned: Owned) -> bool:
+    """Tell whether a plain tensor or an array is not of those that the module was built with."""
+    if found.thing in _known_caches:
+        return True
+    if owned.at_first_call is None:
+        return False
+    first = owned.at_first_call.get(found.name)
+    if first is None or first is found.thing:
+        return first is None
+    return first.shape != found.thing.shape or getattr(found.thing, "grad_fn", None) is not None
+
+
+def late_tensors(model: object) -> list[Found]:
+    """Return the plain tensors that a model has gained since its first call began."""
+    if not isinstance(model, nn.Module):
         return []
-    kept = {*_registered(model), *map(id, owned.adopted.values())}
-    return [
-        found.thing
-        for found in walk(members_of(model) | {"": type(model)}, skip=[model])
-        if isinstance(found.thing, Tensor)
-        and not isinstance(found.thing, nn.Parameter)
-        and id(found.thing) not in kept
-        and found.name not in owned.unsaveable
-    ]
+    return [found for found in _plain_tensors(model) if _is_late(found, owned_by(model))]
+
+
+def _is_cached_function(thing: Any) -> bool:
+    return isinstance(thing, type(functools.cache(id))) and not is_library(thing)
+
+
+def find_caches(module: nn.Module, gives_the_same: Callable[..., bool]) -> dict[str, bool]:
+    """Tell, by name, whether each late tensor is a cache, which a checkpoint can do without.
+
+    They are caches if the module's last call has the same results when it must make them again.
+
+    Args:
+        gives_the_same: Takes that call's input and state, and two contexts to repeat it in.
+    """
+    owned = owned_by(module)
+    reached = _reached(module)
+    late = late_tensors(module) + [found for found in reached if _is_cached_function(found.thing)]
+    untried = [found.name for found in late if found.name not in owned.is_cache]
+    if untried and owned.last_call and owned.first_variables:
+        leading = _leading_to(reached, [module, *(found.thing for found in late)])
+        present, first = [], []
+        for holder, variables in owned.first_variables:
+            if id(holder) in leading:
+                present.append((holder, _variables(holder)))
+                first.append((holder, variables | _settings(holder, leading)))
+        verdict = gives_the_same(*owned.last_call, _holding(present), _holding(first))
+        owned.is_cache |= dict.fromkeys(untried, verdict)
+    _known_caches.update({found.thing: None for found in late if owned.is_cache.get(found.name)})
+    return {found.name: owned.is_cache.get(found.name, True) for found in late}
+
+
+def _settings(holder: Any, late: dict[int, Any]) -> dict[str, Any]:
+    """Return the variables that are no part of a cache. A cached function loses its store."""
+    settings = {}
+    for name, value in _variables(holder).items():
+        if _is_cached_function(value):
+            settings[name] = value.__wrapped__
+        elif callable(value) or (isinstance(value, float | str | Tensor) and id(value) not in late):
+            settings[name] = value
+    return settings
+
+
+def _variables(holder: Any) -> dict[str, Any]:
+    """Return the variables of a function, a class or an object."""
+    if isinstance(holder, types.FunctionType):
+        defaults = {"__defaults__": holder.__defaults__, "__kwdefaults__": holder.__kwdefaults__}
+        return _globals(holder) | _cells(holder) | defaults
+    if isinstance(holder, type):
+        return _class_members(holder)
+    if isinstance(holder, nn.Module):
+        return torch_compat.plain_attributes(holder)
+    return dict(getattr(holder, "__dict__", {}))
+
+
+def _assign(holder: Any, variables: dict[str, Any]) -> None:
+    """Give a function, a class or an object these variables in place of its own."""
+    present = _variables(holder)
+    for name, value in variables.items():
+        if name in present and present[name] is value:
+            continue
+        if isinstance(holder, type) or name.endswith("defaults__"):
+            setattr(holder, name, value)
+        elif not isinstance(holder, types.FunctionType):
+            vars(holder)[name] = value
+        elif holder.__closure__ and name in holder.__code__.co_freevars:
+            holder.__closure__[holder.__code__.co_freevars.index(name)].cell_contents = value
+        else:
+            holder.__globals__[name] = value
+    for name in present.keys() - variables.keys():
+        with contextlib.suppress(AttributeError):
+            delattr(holder, name)
+
+
+@contextlib.contextmanager
+def _holding(variables: list[tuple[Any, dict[str, Any]]]) -> Iterator[None]:
+    """Lend each holder a copy of those variables, and then give it back its own."""
+    own = [(holder, _variables(holder)) for holder, _ in variables]
+    try:
+        for holder, lent in variables:
+            _assign(holder, _copied(lent))
+        yield
+    finally:
+        for holder, kept in own:
+            _assign(holder, kept)
+
+
+def _copied(value: Any, levels: int = 4) -> Any:
+    """Copy nested containers, but nothing that they hold."""
+    if type(value) in (list, tuple, set) and levels:
+        return type(value)(_copied(item, levels - 1) for item in value)
+    if isinstance(value, dict) and levels:
+        value = copy.copy(value)
+        value.update({key: _copied(item, levels - 1) for key, item in value.items()})
+    return value
 
 
 # Copying
@@ -473,7 +687,8 @@ class CodeCopier:
         for found in reached:
             if isinstance(found.thing, Tensor) and not found.thing.is_leaf:
                 raise InputError(f"cannot copy {found.name}, {_COMPUTED}")
-        self._leading = _leading_to_weights(reached)
+        weights = [f.thing for f in reached if isinstance(f.thing, nn.Module | Tensor)]
+        self._leading = _leading_to(reached, weights)
         self._cells: dict[int, tuple[types.CellType, types.CellType]] = {}  # old and new
         self._code = [thing for key, thing in self._leading.items() if key not in memo]
         for thing in self._code:
@@ -500,8 +715,7 @@ class CodeCopier:
         return twin
 
     def _leading_globals(self, function: types.FunctionType) -> list[str]:
-        names = () if is_library(function) else _names_in(function.__code__)[0]
-        return [name for name in names if id(function.__globals__.get(name)) in self._leading]
+        return [name for name, thing in _globals(function).items() if id(thing) in self._leading]
 
     def _copied(self, thing: Any) -> Any:
         return copy.deepcopy(thing, self._memo) if id(thing) in self._leading else thing
@@ -545,14 +759,14 @@ class CodeCopier:
                 )
 
 
-def _leading_to_weights(reached: list[Found]) -> dict[int, Any]:
-    """Return, by id, the modules and tensors among `reached`, and all that leads to them."""
+def _leading_to(reached: list[Found], ends: list[Any]) -> dict[int, Any]:
+    """Return, by id, the `ends` and all among `reached` that leads to them."""
     holders = collections.defaultdict(list)
     for found in reached:
         if found.holder is not None:
             holders[id(found.thing)].append(found.holder)
     leading: dict[int, Any] = {}
-    waiting = [found.thing for found in reached if isinstance(found.thing, nn.Module | Tensor)]
+    waiting = list(ends)
     while waiting:
         thing = waiting.pop()
         if id(thing) not in leading:

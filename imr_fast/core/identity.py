@@ -83,14 +83,18 @@ def code_identity(user_code: object) -> str:
     return digest.hexdigest()
 
 
-def _reached(model: object, *, head: bool) -> Iterator[Found]:
+def _reached(model: object, *, head: bool) -> list[Found]:
     members = closures.members_of(model)
     roots = {
         name: member
         for name, member in members.items()
         if not (name in _RUN_SETTINGS and _is_plain(member)) and (head or name not in _HEADS)
     }
-    return closures.walk(roots | {"": type(model)}, skip=[model])
+    reached = closures.walk(roots | {"": type(model)}, skip=[model])
+    # A hook usually only watches, and a count of calls changes while the model stays the same.
+    found = [f for f in reached if closures.HOOKS not in f.name or isinstance(f.thing, Tensor)]
+    counters = tuple(f"_{name}" for f in found for name in closures.names_in(f.thing).counters)
+    return [f for f in found if not (type(f.thing) is int and f"_{f.name}".endswith(counters))]
 
 
 def _contents(model: Any, *, head: bool) -> Iterator[tuple[str, Any]]:
@@ -99,16 +103,14 @@ def _contents(model: Any, *, head: bool) -> Iterator[tuple[str, Any]]:
         yield from model.state_dict(keep_vars=True).items()
         yield from _settings(model.config)
         return
-    caches = {id(tensor) for tensor in closures.caches_of(model)}
+    caches = {id(found.thing) for found in closures.late_tensors(model)}
     for found in _reached(model, head=head):
         thing = found.thing
-        if isinstance(thing, Tensor):
+        if isinstance(thing, Tensor | np.ndarray):
             if id(thing) not in caches:
                 yield found.name, thing
         elif isinstance(thing, nn.Module):
             yield found.name, type(thing).__name__
-        elif isinstance(thing, np.ndarray):
-            yield found.name, thing
         elif not found.is_global and not _is_library_detail(found):
             if isinstance(thing, types.FunctionType | types.BuiltinFunctionType):
                 yield found.name, thing.__name__

@@ -1,7 +1,9 @@
 """What a model gives the engine, what it declares, and what it remembers of its training."""
 
 import abc
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, cast, runtime_checkable
 
@@ -10,8 +12,8 @@ from torch import Tensor, nn
 
 from imr_fast.core import closures, torch_compat
 from imr_fast.core.loop import Loop, PlainLoop
-from imr_fast.core.noise import Noise
-from imr_fast.core.tensors import State, measured_parts, without_padding
+from imr_fast.core.noise import Noise, seeded
+from imr_fast.core.tensors import State, copy_state, measured_parts, tensors_in, without_padding
 from imr_fast.errors import InputError
 
 Role = Literal["head", "block", "sign"]
@@ -270,13 +272,19 @@ def trainable(model: object) -> Trainable:
         )
     if not info_of(model).built_in:
         closures.adopt(model)
-        closures.owned_by(model).is_sealed = True
+        closures.rejoin(model)
     return cast(Trainable, model)
 
 
 def check_saveable(model: nn.Module) -> None:
     """Refuse a model that uses something which a checkpoint cannot hold."""
     problems = dict(closures.owned_by(model).unsaveable)
+    lost = [name for name, is_cache in caches_of(model).items() if not is_cache]
+    if lost:
+        problems[" or ".join(lost[:4])] = (
+            "a tensor that appeared after the first call began, and that a new module would not "
+            "make again; create it before that call"
+        )
     for name, tensor in model.state_dict().items():
         if not isinstance(tensor, Tensor):
             continue
@@ -286,6 +294,46 @@ def check_saveable(model: nn.Module) -> None:
             problems[name] = "a complex128 tensor; keep its torch.view_as_real"
     for name, what in problems.items():
         raise InputError(f"the model cannot be saved, since it uses {name}, which is {what}")
+
+
+def caches_of(model: nn.Module) -> dict[str, bool]:
+    """Tell, by name, whether each tensor that is newer than the first call is a mere cache."""
+    if info_of(model).built_in:
+        return {}
+    return closures.find_caches(model, functools.partial(_gives_the_same, model))
+
+
+def _gives_the_same(model: Any, x: Any, state: State | None, *contexts: Any) -> bool:
+    """Tell whether two updates from `state`, and the head, give the same in both contexts."""
+    results = []
+    for context in contexts:
+        # The seed is one that no tensor of the model's will have been drawn with.
+        with context, evaluating(model), seeded(0x5EED5EED, device_of(model)):
+            try:
+                dynamics = model.bind(copy_state(x), Noise(0.0), "reference")
+                last = dynamics.step(dynamics.step(dynamics.start(copy_state(state)), 0), 1)
+                results.append(tensors_in((last, dynamics.readout(dynamics.observe(last)))))
+            except RuntimeError:  # as when it has moved to another device since
+                results.append([])
+    first, second = results
+    return len(first) == len(second) and all(
+        torch.allclose(*pair, rtol=1e-3, atol=1e-4, equal_nan=True)
+        for pair in zip(first, second, strict=True)
+    )
+
+
+@contextlib.contextmanager
+def evaluating(model: object) -> Iterator[None]:
+    """Put a model and all that it uses in eval mode, and turn gradients off, for a while."""
+    modes = {module: module.training for module in modules_of(model)}
+    try:
+        for module in modes:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def newly_owned_keys(model: nn.Module) -> set[str]:
@@ -316,10 +364,16 @@ def head_parameters(model: object, *, tied: bool) -> set[Tensor]:
     members = closures.members_of(model)
     shared: set[Tensor] = set()
     if weights and "head" in members:
-        others = {name: member for name, member in members.items() if name not in ("head", "halt")}
-        reached = closures.walk(others, skip=[model])
-        shared = {found.thing for found in reached if isinstance(found.thing, nn.Parameter)}
+        others = [member for name, member in members.items() if name not in ("head", "halt")]
+        places = {_place_of(tensor) for tensor in closures.find(Tensor, others, skip=[model])}
+        shared = {weight for weight in weights if _place_of(weight) in places}
     return weights & shared if tied else weights - shared
+
+
+def _place_of(tensor: Tensor) -> int:
+    """Return the address of a tensor's values, which `a.data = b.data` shares; or else its id."""
+    has_values = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return (has_values and tensor.data_ptr()) or id(tensor)
 
 
 def untie_head(model: Trainable) -> None:
@@ -341,13 +395,13 @@ def untie_head(model: Trainable) -> None:
 
 def modules_of(model: object) -> list[nn.Module]:
     """Return the model's modules, with those that its functions close over."""
-    return closures.find_modules(model)
+    return closures.find(nn.Module, model)
 
 
 def tensors_of(model: object) -> list[Tensor]:
     """Return the model's parameters and buffers; or if it has none, those that it can reach."""
     own = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
-    return own or [*closures.find_parameters(model)] or closures.find_tensors(model)
+    return own or [*closures.find(nn.Parameter, model)] or closures.find(Tensor, model)
 
 
 def device_of(model: object) -> torch.device:

@@ -187,6 +187,12 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
 
 
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """Return the functions that run before and after the module's `forward`."""
+    tables = ("_forward_pre_hooks", "_forward_hooks")
+    return [hook for table in tables for hook in vars(module).get(table, {}).values()]
+
+
 class ConvertibleModule(nn.Module):
     """A module that hears of `to`, `cuda`, `double` and their like, which have no public hook."""
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from imr_fast.core import closures, torch_compat
 from imr_fast.core.loop import Loop, PlainLoop
-from imr_fast.core.model import Dynamics, ModelInfo, Role, Trainable
+from imr_fast.core.model import Dynamics, ModelInfo, Role, Trainable, caches_of
 from imr_fast.core.noise import Noise, reseed, seeded, stream_marks
 from imr_fast.core.tensors import (
     State,
@@ -63,6 +63,7 @@ class OwningModule(torch_compat.ConvertibleModule):
         return super().state_dict(*arguments, **options)
 
     def convert(self, convert_tensors: Callable[[], object]) -> None:
+        caches_of(self)  # while its last call can still be repeated
         closures.adopt(self)
         convert_tensors()
         closures.rejoin(self)
@@ -72,6 +73,7 @@ class OwningModule(torch_compat.ConvertibleModule):
         return super().__repr__()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        caches_of(self)  # a copy could not tell
         closures.adopt(self)
         copier = closures.CodeCopier(self, memo)
         twin = object.__new__(memo.get(id(type(self)), type(self)))
@@ -82,6 +84,7 @@ class OwningModule(torch_compat.ConvertibleModule):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
+        caches_of(self)
         owned = closures.owned_by(self)
         for name in sorted(owned.through_globals):
             if isinstance(owned.adopted[name], nn.Module | nn.Parameter):
@@ -166,7 +169,7 @@ class ImR(OwningModule, Trainable):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name in closures.PARTS:  # a new part brings tensors that are no caches
-            closures.owned_by(self).is_sealed = False
+            closures.owned_by(self).at_first_call = None
 
     @property
     def model_info(self) -> ModelInfo:
@@ -204,13 +207,12 @@ class ImR(OwningModule, Trainable):
     def bind(self, x: Any, noise: Noise, backend: str) -> Dynamics:
         if not torch.compiler.is_compiling():
             self._catch_up()
-            closures.owned_by(self).is_sealed = True
             closures.check_joined(self)
         return _ImRDynamics(self, x, noise, backend)
 
     def parameter_roles(self) -> Mapping[Role, Iterable[Tensor]]:
-        head = closures.find_parameters(self.head)
-        return {"head": head, "block": closures.find_parameters(self.step)}
+        head = closures.find(nn.Parameter, self.head)
+        return {"head": head, "block": closures.find(nn.Parameter, self.step)}
 
     def extra_repr(self) -> str:
         return f"depth={self.depth}, grad_steps={self.grad_steps}, burn_in={self.burn_in}"

@@ -6,13 +6,15 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from imr_fast.core import closures
 from imr_fast.core.loop import Loop, Scores, StateDistances
-from imr_fast.core.model import Dynamics, Reasoner
+from imr_fast.core.model import Dynamics, Reasoner, info_of
 from imr_fast.core.noise import Noise
 from imr_fast.core.tensors import (
     State,
+    can_read,
     join_rows,
     map_tensors,
     per_example,
@@ -114,8 +116,17 @@ class Trajectory:
     def dynamics(self) -> Dynamics:
         """The model, bound to these rows."""
         if self._dynamics is None:
+            if not torch.compiler.is_compiling():
+                self._note_call()
             self._dynamics = self.model.bind(self.x, self._new_noise(), self.backend)
         return self._dynamics
+
+    def _note_call(self) -> None:
+        model = self.model
+        if isinstance(model, nn.Module) and not info_of(model).built_in:
+            call = (self.x, self._rows.state)
+            can_repeat = self._first_depths is None and all(map(can_read, tensors_in(call)))
+            closures.note_call(model, map_tensors(Tensor.detach, call) if can_repeat else None)
 
     def _new_noise(self) -> Noise:
         noise = Noise(self.noise, self._generator, self._rows.seeds)

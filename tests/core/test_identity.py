@@ -79,6 +79,21 @@ def test_neither_running_nor_a_default_depth_counts():
     assert model_identity(model) == model_identity(own())
 
 
+def test_neither_a_count_of_calls_nor_a_hook_counts():
+    calls = 0
+
+    def step(state, x):
+        nonlocal calls
+        calls += 1
+        return state + x
+
+    model = imr_fast.ImR(step, nn.Linear(2, 2), start=torch.zeros_like)
+    before = model_identity(model), code_identity(model)
+    model.head.register_forward_hook(lambda *_: None)
+    model(torch.ones(3, 2))
+    assert (model_identity(model), code_identity(model)) == before
+
+
 def test_code_and_its_globals_have_an_identity_of_their_own(monkeypatch):
     steps = (lambda s, x: s + x), (lambda s, x: s + x), (lambda s, x: s - x)
     first, same, other = (code_identity(imr_fast.ImR(step, torch.clone)) for step in steps)
@@ -99,11 +114,13 @@ def test_another_process_finds_the_same():
     assert printed.split() == [model_identity(own()), code_identity(own())]
 
 
-@pytest.mark.parametrize("how", ["weight", "closure"])
+@pytest.mark.parametrize("how", ["weight", "memory", "closure"])
 def test_a_tied_head_gets_its_own_copy(how):
     embedding, linear = nn.Embedding(3, 2), nn.Linear(2, 3, bias=False)
     linear.weight = embedding.weight
-    head = linear if how == "weight" else lambda s: s @ embedding.weight.T
+    if how == "memory":
+        linear.weight = nn.Parameter(embedding.weight.data)
+    head = linear if how != "closure" else lambda s: s @ embedding.weight.T
     model = imr_fast.ImR(torch.add, head, encode=embedding, start=torch.zeros_like)
     x, trajectory = torch.arange(3), model_identity(model, head=False)
     before = model(x)

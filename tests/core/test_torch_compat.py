@@ -148,6 +148,13 @@ def test_a_module_can_adopt_and_recomputation_can_restore_its_buffers():
     assert torch_compat.plain_attributes(module) == {"gain": 2}
 
 
+def test_a_module_owns_what_its_hooks_use():
+    module = nn.Module()
+    module.register_forward_pre_hook(min)
+    module.register_forward_hook(max)
+    assert torch_compat.forward_hooks(module) == [min, max]
+
+
 def test_a_closures_tensors_follow_to():
     class Counts(torch_compat.ConvertibleModule):
         calls = 0

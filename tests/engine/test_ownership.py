@@ -288,3 +288,150 @@ def test_an_expanded_tensor_can_be_loaded():
     saved = model()
     imr_fast.save(saved, "saved")
     assert torch.equal(logits(imr_fast.load("saved", model=model())), logits(saved))
+
+
+# Tensors that appear while the module runs
+
+
+class Lazy(nn.Module):
+    def __init__(self, make):
+        super().__init__()
+        self.make, self.size, self.matrix = make, 0, torch.empty(0)
+
+    def forward(self, state, x):
+        if self.size < x.shape[1]:
+            self.size, self.matrix = x.shape[1], self.make(x.shape[1])
+        self.newest = nn.functional.dropout(state, 0.5)
+        return (state + x @ self.matrix).tanh()
+
+
+def in_a_dict(make):
+    made = {"by size": {}}
+
+    def step(state, x):
+        if 4 not in made["by size"]:
+            made["by size"][4] = make(4)
+        return state + x @ made["by size"][4] + torch.rand_like(state).floor()
+
+    return step
+
+
+def in_a_variable(make):
+    matrix = None
+
+    def step(state, x):
+        nonlocal matrix
+        matrix = make(4) if matrix is None else matrix
+        return state + x @ matrix
+
+    return step
+
+
+def in_a_cached_function(make):
+    matrix = functools.cache(make)
+    return lambda s, x: s + x @ matrix(4)
+
+
+every_lazy_way = pytest.mark.parametrize(
+    "way", [Lazy, in_a_dict, in_a_variable, in_a_cached_function]
+)
+
+
+def around(step):
+    return imr_fast.ImR(step, nn.Linear(4, 2), start=torch.zeros_like, depth=2)
+
+
+def reloaded(module, fresh):
+    imr_fast.save(module, "saved")
+    return imr_fast.load("saved", model=fresh)
+
+
+@every_lazy_way
+def test_features_that_are_drawn_at_the_first_call_are_refused_by_name(way):
+    module = around(way(lambda n: torch.randn(n, n)))
+    expected = logits(module)
+    for model in (copy.deepcopy(module), module):
+        with pytest.raises(ValueError, match=r"step_ma(trix|de_0).* after the first call"):
+            imr_fast.save(model, "saved")
+    assert torch.equal(logits(module), expected)
+
+
+def test_training_refuses_such_features():
+    module, data = around(Lazy(lambda n: torch.randn(n, n))), (X, torch.tensor([0, 1, 0]))
+    with pytest.raises(ValueError, match="step_matrix"):
+        imr_fast.run_training(model=module, data=data, validation_data=data, steps=1)
+
+
+@every_lazy_way
+def test_a_mask_that_is_built_at_the_first_call_is_a_cache(way):
+    module, fresh = (around(way(lambda n: torch.ones(n, n).tril())) for _ in range(2))
+    expected = logits(module)
+    assert torch.equal(logits(reloaded(module, fresh)), expected)
+
+
+def test_a_cache_that_two_modules_share_belongs_to_neither():
+    step = in_a_dict(torch.eye)
+    module = around(step)
+    expected = logits(module)
+    imr_fast.save(module, "saved")
+    assert torch.equal(logits(imr_fast.load("saved", model=around(step))), expected)
+
+
+def test_a_reasoner_of_ones_own_may_have_a_cache():
+    class Caching(outside.Relaxation):
+        def bind(self, x, noise, backend):
+            self.ones = torch.ones_like(x)
+            return super().bind(x * self.ones, noise, backend)
+
+    model = Caching()
+    imr_fast.rollout(model, X[:, :2], depth=1)
+    assert reloaded(model, Caching()).state_dict().keys() == Caching().state_dict().keys()
+
+
+# What a part can reach, but does not use
+
+
+def test_data_that_lies_beside_the_model_is_not_owned():
+    inputs, labels = torch.zeros(100, 4), np.zeros((100, 4))
+
+    class Experiment:
+        def __init__(self):
+            self.inputs, self.labels = torch.zeros(100, 4), np.zeros(100)
+            self.features = torch.randn(4, 4)
+
+        def step(self, state, x):
+            return state + x @ self.features / inputs.shape[1] / labels.shape[1]
+
+        def plot(self):
+            return self.inputs, self.labels, inputs
+
+    module = around(Experiment().step)
+    imr_fast.save(module, "saved")
+    assert list(module.state_dict()) == ["step_self_features", "head.weight", "head.bias"]
+
+
+class Indexed(Holder):
+    def __getitem__(self, index):
+        return self.features
+
+
+def with_a_hook(features):
+    layer = nn.Identity()
+    layer.register_forward_hook(lambda module, arguments, result: result @ features)
+    return lambda s, x: s + layer(x)
+
+
+def by_index(features):
+    held = Indexed(None, features)
+    return lambda s, x: s + x @ held[0]
+
+
+def by_reflection(features):
+    held = Holder(None, features)
+    return lambda s, x: s + x @ [*vars(held).values()][1]
+
+
+@pytest.mark.parametrize("way", [with_a_hook, by_index, by_reflection])
+def test_a_tensor_that_is_used_indirectly_is_saved(way):
+    module, fresh = (around(way(torch.randn(4, 4))) for _ in range(2))
+    assert torch.equal(logits(reloaded(module, fresh)), logits(module))
