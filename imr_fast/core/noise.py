@@ -7,6 +7,7 @@ noise does not depend on its batch.
 """
 
 import contextlib
+import functools
 import math
 import random
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor
 
 from imr_fast.core import torch_compat
-from imr_fast.core.tensors import as_real
+from imr_fast.core.tensors import as_real, is_capturing, map_tensors, tensors_in
 from imr_fast.errors import InputError
 
 START_STREAMS = 2  # streams 0 and 1 draw the starting state; update i draws from stream 2 + i
@@ -158,3 +159,182 @@ def stream_marks(device: torch.device = _CPU) -> dict[str, Any]:
     if device.type == "cuda":
         marks["torch's GPU generator"] = torch_compat.bytes_of(torch.cuda.get_rng_state(device))
     return marks
+
+
+# What a user's own code draws
+
+_PARTS = ("start", "encode", "step", "head", "halt")
+_GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # SplitMix64's increment, which sets the streams' seeds apart
+
+
+class OwnDraws:
+    """Makes what a model's parts draw from the global streams follow from each example's seed.
+
+    A part's first call shows whether it draws, as torch.randn_like would. If it does, its random
+    operators take their values from Philox, by the example's seed and the depth. It still runs on
+    the whole batch, unless a trial shows that an example alone would get other values. It is then
+    called for one example at a time, with the global streams seeded for that example too.
+
+    Attributes:
+        depend_on_depth: Whether a step or a head has drawn.
+        normal: A function like `plain_normal`, which may use a kernel.
+    """
+
+    def __init__(self, noise: Noise, device: torch.device) -> None:
+        self.depend_on_depth = False
+        self.normal: Callable[..., Tensor] = plain_normal
+        self._noise = noise
+        self._device = device
+        self._may_draw: set[str] = set()
+        self._is_batched: dict[str, bool] = {}  # for each part that has drawn
+        self._batch_axes: dict[str, list[bool]] = {}  # which tensors of its result have one
+
+    def cover(self, *parts: str) -> None:
+        """Seed these parts' draws, if there are seeds and no graph is being captured or traced."""
+        is_traced = torch.compiler.is_compiling() or torch_compat.is_exporting()
+        if is_traced or is_capturing(self._device) or self._device.type == "meta":
+            return
+        if self._noise.covers_own_draws:
+            self._may_draw.update(parts)
+
+    def seeded(self, part: str, function: Callable[..., Any], depth: int = 0) -> Callable[..., Any]:
+        """Return `function`, with seeded draws if the part is covered and may draw."""
+        if part not in self._may_draw:
+            return function
+        stream = depth * len(_PARTS) + _PARTS.index(part)
+        call = self._call if part in self._is_batched else self._call_first
+        return functools.partial(call, part, function, stream)
+
+    def _call_first(self, part: str, function: Any, stream: int, *arguments: Any) -> Any:
+        """Call a part for the first time, and find out how it draws."""
+        given = arguments
+        hidden: Any = contextlib.nullcontext()
+        is_recomputed = torch.is_grad_enabled() and not torch_compat.is_transformed()
+        if part == "step":  # it may write to the state
+            given = (map_tensors(Tensor.clone, arguments[0]), *arguments[1:])
+            if is_recomputed:  # which would not repeat this trial, so no checkpoint may see it
+                hidden = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
+        with seeded(0, self._device), hidden:
+            marks = stream_marks(self._device)
+            result = function(*given)
+            rows = _first_with_rows(result)
+            has_drawn = rows is not None and stream_marks(self._device) != marks
+        if rows is None or not has_drawn:
+            self._may_draw.remove(part)
+            return function(*arguments) if part == "step" and is_recomputed else result
+
+        self._seeds = self._noise.seeds(rows)
+        self._batch_axes[part] = [t.shape[:1] == rows.shape[:1] for t in tensors_in(result)]
+        self.depend_on_depth |= part not in ("start", "encode")
+        with seeded(0, self._device), torch.no_grad():
+            self._is_batched[part] = self._can_batch(function, arguments)
+        torch.clear_autocast_cache()  # its weights have no gradient now
+        return self._call(part, function, stream, *arguments)
+
+    def _can_batch(self, function: Any, arguments: tuple[Any, ...]) -> bool:
+        """Tell whether Philox makes all draws, and the last example gets the same ones alone."""
+        batch = len(self._seeds)
+        marks = stream_marks(self._device)
+        with torch_compat.eager(), _PhiloxDraws(self._seeds, 0, self.normal) as together:
+            whole = function(*map_tensors(Tensor.clone, arguments))
+        if stream_marks(self._device) != marks:
+            return False
+        with torch_compat.eager(), _PhiloxDraws(self._seeds[-1:], 0, self.normal) as alone:
+            single = function(*_row_of(arguments, batch - 1, batch))
+        pairs = zip(tensors_in(_row_of(whole, batch - 1, batch)), tensors_in(single), strict=True)
+        return together.shapes == alone.shapes and all(
+            a.shape == b.shape and torch.allclose(a, b, rtol=1e-2, atol=1e-2) for a, b in pairs
+        )
+
+    def _call(self, part: str, function: Any, stream: int, *arguments: Any) -> Any:
+        if self._is_batched[part]:
+            with torch_compat.eager(), _PhiloxDraws(self._seeds, stream, self.normal):
+                return function(*arguments)
+        results = []
+        with seeded(0, self._device), torch_compat.eager():
+            for row, seed in enumerate(self._seeds.tolist()):
+                reseed((seed + stream * _GOLDEN_GAMMA) % 2**63, self._device)
+                given = _row_of(arguments, row, len(self._seeds))
+                with _PhiloxDraws(self._seeds[row : row + 1], stream, self.normal):
+                    results.append(function(*given))
+                # A part that knows its batch from elsewhere can only be seeded as a whole.
+                rows = _first_with_rows(results[0])
+                if rows is None or len(rows) != 1:
+                    return results[0]
+        has_batch_axis = iter(self._batch_axes[part])
+        return map_tensors(
+            lambda *rows: torch.cat(rows) if next(has_batch_axis) else rows[0], *results
+        )
+
+
+def _first_with_rows(tree: Any) -> Tensor | None:
+    return next((tensor for tensor in tensors_in(tree) if tensor.dim()), None)
+
+
+def _row_of(tree: Any, row: int, batch: int) -> Any:
+    """Return one example as a batch of one. Tensors without the batch axis are shared."""
+    return map_tensors(lambda t: t[row : row + 1].clone() if t.shape[:1] == (batch,) else t, tree)
+
+
+_OPERATORS = {
+    *("randn", "normal", "rand", "uniform", "exponential"),
+    *("bernoulli", "native_dropout", "multinomial"),
+}
+
+
+class _PhiloxDraws(torch_compat.DispatchMode):
+    """Gives the usual random operators their values, with a run of the first axis for each seed.
+
+    Attributes:
+        shapes: The shape of one example's share of each draw.
+    """
+
+    def __init__(self, seeds: Tensor, stream: int, normal: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.shapes: list[tuple[int, ...]] = []
+        self._seeds = seeds
+        self._stream = stream
+        self._normal = normal
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in operator.tags or kwargs.get("generator"):
+            return operator(*args, **kwargs)
+        name = operator.overloadpacket.__name__.removesuffix("_like").removesuffix("_")
+        given = torch_compat.named_arguments(operator, args) | kwargs
+        if name not in _OPERATORS or given.get("num_samples", 1) > 1 or given.get("train") is False:
+            with self:  # in inference mode, dropout and the like arrive whole
+                result = operator.decompose(*args, **kwargs)
+            return operator(*args, **kwargs) if result is NotImplemented else result
+
+        device = self._seeds.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            result = operator(*args, **kwargs)  # for its checks, its shape and its dtype
+        like = given["self"] if name == "multinomial" else tensors_in(result)[0]
+        length, *others = like.shape or (1,)
+        if length % len(self._seeds) or like.is_complex() or not like.numel():
+            return operator(*args, **kwargs)
+        shape = (length // len(self._seeds), *others)
+        self.shapes.append(shape)
+        keys = self._seeds ^ (len(self.shapes) * _GOLDEN_GAMMA % 2**63)
+        draws = self._normal(keys, self._stream, math.prod(shape[:-1]), shape[-1])
+        values = _from_normal(name, draws.view(like.shape).to(like.device), given, like.dtype)
+        return map_tensors(Tensor.copy_, result, values)
+
+
+def _from_normal(name: str, normal: Tensor, given: dict[str, Any], dtype: torch.dtype) -> Any:
+    """Turn standard normal values into the result of a random operator with those arguments."""
+    if name in ("randn", "normal"):
+        return given.get("mean", 0) + given.get("std", 1) * normal
+    uniform = torch.special.ndtr(normal).clamp(2**-24, 1 - 2**-24)
+    if name == "bernoulli":
+        return uniform < given.get("p", given["self"])
+    if name == "native_dropout":
+        kept = uniform >= given["p"]
+        return (given["input"] / (1 - given["p"])).where(kept, 0), kept
+    if name == "exponential":
+        return -uniform.log() / given["lambd"]
+    if name == "multinomial":
+        return (given["self"] / -uniform.log()).argmax(-1, keepdim=True)
+    below_one = uniform.clamp(max=1 - torch.finfo(dtype).eps / 2)  # also after rounding
+    return given.get("from", 0) + (given.get("to", 1) - given.get("from", 0)) * below_one

@@ -4,14 +4,16 @@ A new torch may rename any of them. tests/core/test_torch_compat.py has a test f
 what depends on it.
 """
 
+import contextlib
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 F = TypeVar("F", bound=Callable[..., Any])
 Compiler = Callable[[Any], Any]
@@ -51,6 +53,21 @@ def bytes_of(tensor: Tensor) -> bytes:
     """Return the bytes of a contiguous CPU tensor, also while torch.func is at work."""
     with torch._C._DisableFuncTorch():
         return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
+class DispatchMode(TorchDispatchMode):
+    """A context whose `__torch_dispatch__` runs in place of every operator. Use it with `eager`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # true would import the compiler, which takes seconds
+
+
+def named_arguments(operator: Any, arguments: Sequence[Any]) -> dict[str, Any]:
+    """Return an operator's positional arguments by name, and the defaults of all others."""
+    declared = operator._schema.arguments
+    defaults = {each.name: each.default_value for each in declared}
+    return defaults | dict(zip(defaults, arguments, strict=False))
 
 
 # Autograd
@@ -119,9 +136,12 @@ def uncompiled(module: Any) -> Any:
     return children[COMPILED_CHILD] if COMPILED_CHILD in children else module  # noqa: SIM401
 
 
-def compiler_is_imported() -> bool:
-    """Tell whether anything can have been compiled. Importing the compiler takes seconds."""
-    return "_dynamo" in vars(torch)
+@contextlib.contextmanager
+def eager() -> Iterator[None]:
+    """Run compiled code as plain Python, without importing the compiler, which takes seconds."""
+    is_imported = "_dynamo" in vars(torch)
+    with torch.compiler.set_stance("force_eager") if is_imported else contextlib.nullcontext():
+        yield
 
 
 def outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -4,9 +4,8 @@ Tangent vectors follow the trajectory and are kept orthonormal by QR. The logari
 growth average to the exponents.
 """
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -167,7 +166,8 @@ def push_forward(
     runs once for any number of vectors, and needs no forward-mode rules.
     """
     pushed = list(vectors)
-    with _plain_autograd():
+    # Neither compiled code nor fused attention has a second derivative.
+    with torch_compat.eager(), sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
         for index in range(depth * dynamics.substeps, (depth + 1) * dynamics.substeps):
             point = _flat(state).detach().requires_grad_()
             state = dynamics.substep(_shaped(point, state), index)
@@ -188,17 +188,6 @@ def _jacobian_times(image: Tensor, point: Tensor, vectors: list[Tensor]) -> list
             "Lyapunov exponents need a step that autograd can differentiate twice by the state "
             f"({str(error).splitlines()[0]})"
         ) from error
-
-
-@contextlib.contextmanager
-def _plain_autograd() -> Iterator[None]:
-    """Avoid compiled code and fused attention, neither of which has a second derivative."""
-    with contextlib.ExitStack() as stack:
-        if torch_compat.compiler_is_imported():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        yield
 
 
 def _continuous_parts(state: State) -> list[Tensor]:

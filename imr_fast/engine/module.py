@@ -1,8 +1,7 @@
 """ImR: the drop-in module around anyone's step and head."""
 
-import contextlib
 import copy
-import enum
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -12,11 +11,10 @@ from torch import Tensor, nn
 from imr_fast.core import closures, torch_compat
 from imr_fast.core.loop import Loop, PlainLoop
 from imr_fast.core.model import Dynamics, ModelInfo, Role, Trainable, caches_of
-from imr_fast.core.noise import Noise, reseed, seeded, stream_marks
+from imr_fast.core.noise import Noise, OwnDraws
 from imr_fast.core.tensors import (
     State,
     by_example,
-    is_capturing,
     map_tensors,
     named_leaves,
     per_example,
@@ -240,11 +238,12 @@ class _ImRDynamics(Dynamics):
         # The seeds always decide a random start. They decide the other parts' draws in eval mode
         # alone: in train mode those are dropout's, and BatchNorm needs the whole batch.
         inputs = tensors_in(x)
-        self._draws = _SeededDraws(noise, inputs[0].device if inputs else torch.device("cpu"))
-        self._seeds_start = noise.covers_own_draws and self._draws.is_possible()
-        self._seeds_step = self._seeds_start and not module.training
-        # Recomputation calls a head out of order, so it would not know its depth.
-        self._seeds_heads = self._seeds_step and not torch.is_grad_enabled()
+        self._draws = OwnDraws(noise, inputs[0].device if inputs else torch.device("cpu"))
+        if not module.training:
+            self._draws.cover("encode", "step")
+            if not torch.is_grad_enabled():  # recomputation would not know a head's depth
+                self._draws.cover("head", "halt")
+        self._draws.cover("start")
 
     @property
     def draws(self) -> bool:  # type: ignore[override]
@@ -262,18 +261,12 @@ class _ImRDynamics(Dynamics):
     def start(self, state: State | None) -> State:
         module = self._module
         if self._encode is not None:
-            if self._seeds_step:
-                self.encoded = self._draws.call(_Part.ENCODE, self._encode, self.encoded)
-            else:
-                self.encoded = self._encode(self.encoded)
+            self.encoded = self._draws.seeded("encode", self._encode)(self.encoded)
             self._encode = None
         if state is None:
             if module.start is None:
                 raise InputError("no starting state: call module(x, state), or give ImR a `start`")
-            if self._seeds_start:
-                state = self._draws.call(_Part.START, module.start, self.encoded)
-            else:
-                state = module.start(self.encoded)
+            state = self._draws.seeded("start", module.start)(self.encoded)
         parts = _parts_of(state)
         if not parts or not all(isinstance(part, Tensor) for part in parts):
             raise InputError(
@@ -282,6 +275,7 @@ class _ImRDynamics(Dynamics):
             )
         self._part_count = len(parts)
         self.backend = select.choose("module", self.backend, parts[0]).backend
+        self._draws.normal = functools.partial(normal, backend=self.backend)
         if torch.is_grad_enabled():
             self._find_what_is_recomputed()
         return state
@@ -301,10 +295,7 @@ class _ImRDynamics(Dynamics):
         if torch.is_grad_enabled():
             # A step may write to its argument, which the caller or recomputation still needs.
             state = map_tensors(Tensor.clone, state)
-        if self._seeds_step and self._draws.may_draw(_Part.STEP):
-            state = self._draws.call(_Part.STEP, self._step, state, self.encoded, depth=index)
-        else:
-            state = self._step(state, self.encoded)
+        state = self._draws.seeded("step", self._step, index)(state, self.encoded)
         return self._with_noise(self._checked_state(state), self._noise, index)
 
     def _checked_state(self, state: State) -> State:
@@ -335,13 +326,13 @@ class _ImRDynamics(Dynamics):
 
     def _observe(self, state: State, encoded: Any) -> Tensor:
         arguments = (state, encoded) if self._head_takes_input else (state,)
-        logits = self._call_head(_Part.HEAD, self._head, arguments)
+        logits = self._draws.seeded("head", self._head, self._depth)(*arguments)
         if not isinstance(logits, Tensor):
             raise InputError(f"head must return one tensor, not a {type(logits).__name__}")
         if self._halt is None:
             return logits
         arguments = (state, encoded) if self._halt_takes_input else (state,)
-        halt = self._call_head(_Part.HALT, self._halt, arguments)
+        halt = self._draws.seeded("halt", self._halt, self._depth)(*arguments)
         if not isinstance(halt, Tensor) or halt.shape not in ((len(logits),), (len(logits), 1)):
             found = tuple(halt.shape) if isinstance(halt, Tensor) else type(halt).__name__
             raise InputError(f"halt must return one logit for each example, not {found}")
@@ -349,13 +340,6 @@ class _ImRDynamics(Dynamics):
         logits = logits.unsqueeze(1)
         column = per_example(halt.flatten(), logits).expand(*logits.shape[:-1], 1)
         return torch.cat([logits, column], -1)
-
-    def _call_head(
-        self, part: "_Part", head: Callable[..., Any], arguments: tuple[Any, ...]
-    ) -> Any:
-        if self._seeds_heads and self._draws.may_draw(part):
-            return self._draws.call(part, head, *arguments, depth=self._depth)
-        return head(*arguments)
 
     def readout(self, mean: Tensor) -> tuple[Tensor, Tensor | None]:
         if self._halt is None:
@@ -393,101 +377,3 @@ def _checked_mask(mask: object) -> Tensor:
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.dim() < 2:
         raise InputError("mask must return a bool tensor of shape (batch, length)")
     return mask
-
-
-# A part's own random numbers
-
-_GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # SplitMix64's increment, which sets the streams' seeds apart
-
-
-class _Part(enum.IntEnum):
-    START = 0
-    ENCODE = 1
-    STEP = 2
-    HEAD = 3
-    HALT = 4
-
-
-class _SeededDraws:
-    """Makes what a part draws from the global streams follow from each example's seed and depth.
-
-    A part's first call shows whether it draws, as torch.randn_like would. If it does, it is called
-    for one example at a time, with the streams seeded for that example.
-    """
-
-    def __init__(self, noise: Noise, device: torch.device) -> None:
-        self.depend_on_depth = False
-        self._noise = noise
-        self._device = device
-        self._silent: set[_Part] = set()
-        self._batch_axes: dict[_Part, list[bool]] = {}  # which tensors of a result have one
-        self._seeds: list[int] = []
-
-    def is_possible(self) -> bool:
-        """Tell whether the host can read the seeds: not while a graph is captured or traced."""
-        is_traced = torch.compiler.is_compiling() or torch_compat.is_exporting()
-        return not (is_traced or is_capturing(self._device) or self._device.type == "meta")
-
-    def may_draw(self, part: _Part) -> bool:
-        """Tell whether the part must go through `call`."""
-        return part not in self._silent
-
-    def call(
-        self, part: _Part, function: Callable[..., Any], *arguments: Any, depth: int = 0
-    ) -> Any:
-        """Return function(*arguments), and leave the global streams as they were."""
-        with seeded(0, self._device):
-            if part not in self._batch_axes:
-                given = arguments
-                if part is _Part.STEP:  # it may write to the state
-                    given = (map_tensors(Tensor.clone, arguments[0]), *arguments[1:])
-                # A recomputation would not repeat this trial, so no checkpoint may see it.
-                is_hidden = part is _Part.STEP and _may_be_recomputed()
-                marks = stream_marks(self._device)
-                with _keeping_activations() if is_hidden else contextlib.nullcontext():
-                    result = function(*given)
-                if not self._note_draws(part, result, marks):
-                    return function(*arguments) if is_hidden else result
-
-            batch = (len(self._seeds),)
-            stream = depth * len(_Part) + part
-            results = []
-            for row, seed in enumerate(self._seeds):
-                reseed((seed + stream * _GOLDEN_GAMMA) % 2**63, self._device)
-                results.append(function(*_row_of(arguments, row, batch)))
-                # A part that knows its batch from elsewhere can only be seeded as a whole.
-                rows = _first_with_rows(results[0])
-                if rows is None or len(rows) != 1:
-                    return results[0]
-        has_batch_axis = iter(self._batch_axes[part])
-        return map_tensors(
-            lambda *rows: torch.cat(rows) if next(has_batch_axis) else rows[0], *results
-        )
-
-    def _note_draws(self, part: _Part, result: Any, marks: dict[str, Any]) -> bool:
-        """Tell whether the part has drawn since `marks`, and remember that."""
-        rows = _first_with_rows(result)
-        if stream_marks(self._device) == marks or rows is None:
-            self._silent.add(part)
-            return False
-        self._seeds = self._noise.seeds(rows).tolist()
-        self._batch_axes[part] = [t.shape[:1] == rows.shape[:1] for t in tensors_in(result)]
-        self.depend_on_depth |= part >= _Part.STEP
-        return True
-
-
-def _may_be_recomputed() -> bool:
-    return torch.is_grad_enabled() and not torch_compat.is_transformed()
-
-
-def _keeping_activations() -> contextlib.AbstractContextManager[None]:
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-
-
-def _first_with_rows(tree: Any) -> Tensor | None:
-    return next((tensor for tensor in tensors_in(tree) if tensor.dim()), None)
-
-
-def _row_of(tree: Any, row: int, batch: tuple[int]) -> Any:
-    """Return one example as a batch of one. Tensors without the batch axis are shared."""
-    return map_tensors(lambda t: t[row : row + 1].clone() if t.shape[:1] == batch else t, tree)

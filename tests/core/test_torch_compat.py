@@ -107,8 +107,22 @@ def test_a_compiled_model_can_be_saved_and_trained():
 
 
 def test_lyapunov_exponents_run_compiled_steps_eagerly():
-    torch.compiler.reset()
-    assert torch_compat.compiler_is_imported()
+    graphs = []
+    with torch_compat.eager():
+        torch.compile(lambda x: x.cos(), backend=lambda graph, _: graphs.append(graph))(ONE)
+    assert not graphs
+
+
+def test_a_steps_own_draws_can_be_intercepted():
+    class Arguments(torch_compat.DispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            self.given = torch_compat.named_arguments(operator, args)
+            return operator(*args)
+
+    values = torch.zeros(1)
+    with Arguments() as mode:
+        values.uniform_(-1)
+    assert (mode.given["from"], mode.given["to"]) == (-1, 1)
 
 
 def test_a_compiled_rollout_compiles_its_step_with_the_callers_backend():

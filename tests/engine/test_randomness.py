@@ -14,6 +14,11 @@ DRAWING = {
     "step": {"step": lambda s, x: s.add_(torch.randn_like(s))},
     "numpy": {"step": lambda s, x: s + torch.tensor(np.random.rand(*s.shape), dtype=s.dtype)},
     "python": {"step": lambda s, x: s + random.random()},
+    "shared": {"step": lambda s, x: s + torch.randn(2)},
+    "transposed": {"step": lambda s, x: s + torch.randn(2, len(s)).T},
+    "interleaved": {"step": lambda s, x: s + torch.randn(2 * len(s)).view(2, -1).T},
+    "poisson": {"step": lambda s, x: s + torch.poisson(torch.full_like(s, 1e4))},
+    "compiled": {"step": torch.compile(lambda s, x: s + torch.randn_like(s), backend="eager")},
     "encode": {"encode": torch.rand_like},
     "head": {"head": lambda s: s + torch.rand_like(s)},
 }
@@ -32,6 +37,47 @@ def test_a_parts_own_draws_follow_each_examples_seed(name):
     before, together = torch.get_rng_state(), logits(SEEDS)
     assert torch.equal(together[1:], logits(SEEDS[1:])) and len(together[:, 0].unique()) == 3
     assert torch.equal(before, torch.get_rng_state())
+
+
+# Each with its mean and its standard deviation.
+DISTRIBUTIONS = {
+    "randn": (lambda s: torch.randn(s.shape), 0, 1),
+    "flattened": (lambda s: torch.randn(s.numel()).view_as(s), 0, 1),
+    "difference": (lambda s: torch.randn_like(s) - torch.randn_like(s), 0, 2**0.5),
+    "normal": (lambda s: torch.normal(s + 1, 2), 1, 2),
+    "rand": (torch.rand_like, 0.5, 12**-0.5),
+    "uniform": (lambda s: s.uniform_(-1, 3), 1, 4 * 12**-0.5),
+    "exponential": (lambda s: s.exponential_(2), 0.5, 0.5),
+    "bernoulli": (lambda s: torch.bernoulli(s + 0.2), 0.2, 0.4),
+    "dropout": (lambda s: torch.nn.functional.dropout(s + 1, 0.2), 1, 0.5),
+    "a GPU's dropout": (lambda s: torch.native_dropout(s + 1, 0.2, True)[0], 1, 0.5),
+    "multinomial": (
+        lambda s: torch.tensor([4.0, 1]).expand(s.numel(), 2).multinomial(1).view_as(s).float(),
+        0.2,
+        0.4,
+    ),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+def test_a_step_that_draws_still_runs_on_the_whole_batch(name, mode):
+    draw, mean, deviation = DISTRIBUTIONS[name]
+    batches = []
+
+    def step(state, x):
+        batches.append(len(state))
+        return draw(torch.zeros_like(state))
+
+    def states(seeds):
+        with mode():
+            return module(step=step)(torch.zeros(len(seeds), 4000), depth=5, seeds=seeds).state
+
+    together = states(SEEDS)
+    assert batches[-5:] == [3] * 5
+    assert abs(together.mean() - mean) < 0.05 and abs(together.std() - deviation) < 0.05
+    torch.testing.assert_close(states(SEEDS[1:2]), together[1:2])
+    assert not torch.equal(together[0], together[1])
 
 
 def test_each_depth_has_draws_of_its_own():
