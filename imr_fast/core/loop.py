@@ -97,6 +97,10 @@ class Loop(abc.ABC):
         """Return `total` and `last` under the loop's own head, 0, or under one that was added."""
         return self.total, self.last
 
+    def predictions(self, head: int) -> Tensor | None:
+        """Return (2, batch, ...): a copy of both readouts' newest predictions, if it keeps them."""
+        return None
+
     def score(self, steps: int, target: Tensor, terms: Tensor) -> Scores | None:
         """Advance and score by the loop's `rule`; or do nothing, if it has none.
 

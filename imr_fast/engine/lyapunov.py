@@ -290,8 +290,15 @@ class Motion:
         """Return each row's regime, given its largest Lyapunov exponent. Call it at the end."""
         _, second, third, fourth = self._longest_step
         slows = (fourth <= 0.99 * third) & (third <= 0.99 * second) & (exponent < 1e-4)
+        slows |= (fourth <= 0.5 * third) & (exponent < -CHAOS_ABOVE)  # after a late transient
         converges = slows | (self._residual < self._tolerance / self._window)
+        # Steps that shrink no faster than 1 / t add up without bound. They at most halve in the
+        # second half, and a power of t has 0.58 in place of the 0.7, where geometric decay has 1.
+        never_ends = exponent * (self._depth // 2) > -math.log(2)
+        never_ends = never_ends & (third / fourth < (second / third) ** 0.7)
         has_left = self._smallest_late > 1.01 * self._largest[:2].amax(0)
+        # Beside far larger values in its tensor, a chaotic part hardly shows in relative distances.
+        keeps_moving = (self._residual * self._largest[3] > 0.1 * second).any(0)
         period = shortest_period(torch.stack(self._returns, 1))
         hovers = (exponent < -CHAOS_ABOVE) & (self._residual < FIXED_BELOW).all(0)
 
@@ -301,5 +308,6 @@ class Motion:
         regime.masked_fill_(exponent > CHAOS_ABOVE, CHAOS)
         regime.masked_fill_(period > 1, CYCLE)
         regime.masked_fill_((period == 1) | converges.all(0), FIXED_POINT)
-        regime.masked_fill_((has_left & ~slows).any(0), DIVERGING)
+        regime.masked_fill_((period == 1) & keeps_moving & (exponent > CHAOS_ABOVE), CHAOS)
+        regime.masked_fill_((has_left & (never_ends | ~slows)).any(0), DIVERGING)
         return regime.masked_fill_(~self._largest[3].isfinite().all(0), DIVERGING)
