@@ -26,6 +26,7 @@ def export(
     """
     out = path_of(out or unused_folder("data"))
     sources.check_unambiguous(source)
-    counts = sources.export(source, out, limit, augmentations=augmentations, seed=seed)
-    written = ", ".join(f"{count:,} {split}" for split, count in counts.items())
+    splits = sources.export(source, out, limit, augmentations=augmentations, seed=seed)
+    console.say(*dict.fromkeys(note for data in splits.values() for note in data.assumptions))
+    written = ", ".join(f"{len(data):,} {split}" for split, data in splits.items())
     console.say(f"Wrote {written} examples to {out}")

@@ -330,8 +330,8 @@ def read_npz(path: Path, *, needs_labels: bool) -> Part:
     several = {
         name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)
     }
-    inputs: Any = several or _pick_array(arrays, ("inputs", "x"), is_input_name)
-    targets = _pick_array(arrays, ("targets", "y"), is_answer_name)
+    inputs: Any = several or _pick_array(arrays, ("inputs", "x", "arr_0"), is_input_name)
+    targets = _pick_array(arrays, ("targets", "y", "arr_1"), is_answer_name)
     if inputs is None or (needs_labels and targets is None):
         wanted = "`inputs` and `targets`" if needs_labels else "`inputs`"
         raise InputError(f"{path}: needs {wanted}, and holds {', '.join(arrays) or 'nothing'}")
@@ -554,12 +554,17 @@ class Request:
     needs_labels: bool = True
     samples: bool = False  # whether the limit takes a seeded sample, and not the first
 
-    def capped(self, data: DataSet) -> DataSet:
-        """Apply the limit to data that was read whole."""
-        return data.sampled(self.limit) if self.samples else data.first(self.limit)
+    @property
+    def enough(self) -> int | None:
+        """How many examples a reader may stop after. A sample is drawn from all of them."""
+        return None if self.samples else self.limit
 
     def first_of(self, part: Part) -> Part:
-        """Keep the first examples of a part, or in "train" its first groups."""
-        if self.split != "train" or self.limit is None:
-            return part.first(self.limit)
-        return part.select_groups(np.arange(min(self.limit, len(part.bounds) - 1)))
+        """Keep enough examples of a part, or in "train" enough groups."""
+        if self.split != "train" or self.enough is None or part.groups is None:
+            return part.first(self.enough)
+        return part.select_groups(np.arange(min(self.enough, len(part.groups) - 1)))
+
+    def capped(self, data: DataSet) -> DataSet:
+        """Apply the limit to what a reader returned."""
+        return data.with_parts(*map(self.first_of, data.parts)).sampled(self.limit)

@@ -40,7 +40,7 @@ _TURNS = (
     lambda grid: np.rot90(grid, 2).T,
 )
 _INVERSE_TURNS = (0, 3, 2, 1, 4, 5, 6, 7)
-_TASK = re.compile(r'"(train|test)"\s*:\s*\[\s*\{\s*"(input|output)"\s*:\s*\[\s*\[')
+_TASK = re.compile(r'"(train|test)"\s*:\s*\[\s*\{[^][]*"(input|output)"\s*:\s*\[\s*\[')
 
 
 @dataclass(frozen=True)
@@ -105,19 +105,22 @@ class ArcTask:
 
 
 def _is_task_file(document: Document) -> bool:
-    return document.kind == "json" and bool(
-        _TASK.search("".join(line for _, line in document.head))
-    )
+    lines = document.head if document.kind == "json" else []
+    return bool(_TASK.search("".join(line for _, line in lines)))
+
+
+def _candidates(document: Document) -> Iterator[Document]:
+    """Yield the document itself, or the JSON files in a folder of any usual layout."""
+    if document.kind != "folder":
+        yield document
+    elif not any(document.path.glob("*/dataset.json")):  # a token folder keeps its questions too
+        for folder in ("", "*/", "data/*/"):
+            paths = sorted(document.path.glob(f"{folder}[!.]*.[jJ][sS][oO][nN]"))
+            yield from map(Document.open, paths)
 
 
 def task_files(document: Document) -> Iterator[Document]:
-    """Yield the files of tasks: the document itself, or those in a folder of any usual layout."""
-    if document.kind != "folder":
-        yield from filter(_is_task_file, [document])
-    elif not any(document.path.glob("*/dataset.json")):  # a token folder keeps its questions too
-        for pattern in ("*.json", "*/*.json", "data/*/*.json"):
-            paths = sorted(path for path in document.path.glob(pattern) if path.name[0] != ".")
-            yield from filter(_is_task_file, map(Document.open, paths))
+    return filter(_is_task_file, _candidates(document))
 
 
 def is_arc(document: Document) -> bool:
@@ -189,26 +192,37 @@ class Collection:
     name: str
     tasks: list[ArcTask]
     tested: set[str]  # subsets
+    notes: tuple[str, ...]  # on what was left out
 
     @classmethod
     def read(cls, document: Document) -> "Collection":
-        tasks = [task for file in task_files(document) for task in _tasks_of(file)]
+        files = list(task_files(document))
+        tasks = [task for file in files for task in _tasks_of(file)]
         subsets = {task.subset for task in tasks}
         evaluation = {subset for subset in subsets if "eval" in subset.lower()}
         test = {subset for subset in subsets if "test" in subset.lower()} - evaluation
+        used = {path for file in files for path in (file.path, solutions_file(file.path))}
+        notes = [
+            f"{file.name}: holds no ARC task, and is left out."
+            for file in _candidates(document)
+            if file.path not in used
+        ]
         if evaluation:  # Kaggle's test file is then a stand-in, with copies of training tasks
             tasks = [task for task in tasks if task.subset not in test]
+            notes += [f"{name}: is left out, beside an evaluation set." for name in sorted(test)]
+        if len(notes) > 5:
+            notes[4:] = [f"{document.name}: {len(notes) - 4:,} more files are left out."]
         (name, count), *_ = collections.Counter(task.name for task in tasks).most_common(1)
         if count > 1:
             raise InputError(f"{document.name}: holds the ARC task {name} more than once")
         tasks.sort(key=lambda task: task.name)
-        return cls(document.name, tasks, evaluation or test or subsets)
+        return cls(document.name, tasks, evaluation or test or subsets, tuple(notes))
 
     def first(self, limit: int | None) -> "Collection":
         """Keep the first `limit` tasks of each subset."""
         seen: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
         tasks = [task for task in self.tasks if limit is None or next(seen[task.subset]) < limit]
-        return Collection(self.name, tasks, self.tested)
+        return Collection(self.name, tasks, self.tested, self.notes)
 
     def _pairs(self, task: ArcTask, split: str) -> list[Pair]:
         if task.subset in self.tested:
@@ -247,7 +261,7 @@ class Collection:
             ignored=0,
             puzzles=Puzzles(identifiers, places, None, len(names), names),
         )
-        return DataSet(self.name, None, TOKENS, [part])
+        return DataSet(self.name, None, TOKENS, [part], assumptions=self.notes)
 
     def write_questions(self, root: Path) -> None:
         """Write test_puzzles.json, from which TRM's evaluator scores a token folder."""
@@ -308,10 +322,11 @@ def read_arc(document: Document, request: Request) -> DataSet:
             if task.subset in collection.tested and any(q.output is None for q in task.questions):
                 raise InputError(
                     f"{document.name}: the ARC task {task.name} has no solution to score by; put "
-                    "the file of solutions beside its challenges, or use `predict`"
+                    "the file of solutions beside its challenges, or else train with --no-evaluate "
+                    "and use `predict`"
                 )
     data = collection.split("train" if request.split == "train" else "test")
-    return data.with_parts(request.first_of(data.parts[0])).assuming(
+    return data.assuming(
         f"{document.name}: each ARC task has {AUGMENTATIONS} augmentations. TRM and HRM use 1,000; "
         "for those, run `imr-fast data export` with --augmentations 1000."
     )

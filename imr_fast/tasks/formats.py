@@ -11,7 +11,8 @@ from functools import partial
 from imr_fast.data.dataset import DataSet, Part, unlabelled
 from imr_fast.data.readers import ArrayFile, Document, Request, read_npz
 from imr_fast.errors import InputError
-from imr_fast.tasks import arc, prefix_sums, tokens
+from imr_fast.tasks import arc, tokens
+from imr_fast.tasks import prefix_sums as sums
 from imr_fast.tasks.mazes import io as mazes
 from imr_fast.tasks.sudoku import io as sudoku
 
@@ -44,7 +45,7 @@ def _is(kind: str) -> Callable[[Document], bool]:
 
 def _read_npz(document: Document, request: Request) -> DataSet:
     part = read_npz(document.path, needs_labels=request.needs_labels)
-    return DataSet(document.name, None, None, [part.first(request.limit)])
+    return DataSet(document.name, None, None, [part])
 
 
 def _read_npy(document: Document, request: Request) -> DataSet:
@@ -57,17 +58,8 @@ def _read_npy(document: Document, request: Request) -> DataSet:
     return DataSet(document.name, None, None, [Part(array, unlabelled(array.shape[0]))])
 
 
-def _is_sudoku_records(document: Document) -> bool:
-    """ARC's grids are digits too, so in its layout only the rules can speak for Sudoku."""
-    if document.kind not in ("json", "parquet"):
-        return False
-    first = sudoku.first_in_records(document)
-    return first is not None and (not arc.is_arc(document) or sudoku.is_sound_puzzle(first))
-
-
-def _is_maze_drawing(document: Document) -> bool:
-    """A field of a table may hold a drawing too."""
-    return mazes.is_drawing(document) and not (mazes.is_table(document) or mazes.is_map(document))
+def _is_maze_table(document: Document) -> bool:
+    return mazes.is_table(document) and not arc.is_arc(document)  # whose grids may be of 0 and 1
 
 
 def _sudoku(title: str, claims: Callable[[Document], bool], entries: Callable) -> Format:
@@ -82,20 +74,15 @@ ARC_JSON = Format("ARC's JSON", ARC, arc.is_arc, _single(arc.read_arc))
 NPY = Format("a NumPy array", ANY, _is("npy"), _single(_read_npy))
 FORMATS = (
     _sudoku("Sudoku as text or CSV", sudoku.is_text, sudoku.from_text),
-    _sudoku("Sudoku in JSON or Parquet", _is_sudoku_records, sudoku.from_records),
+    _sudoku("Sudoku in JSON or Parquet", sudoku.is_records, sudoku.from_records),
     _sudoku("Sudoku in OpenSudoku's XML", sudoku.is_opensudoku, sudoku.from_opensudoku),
-    _mazes("a maze drawn in text", _is_maze_drawing, mazes.from_drawings),
-    _mazes("a table of mazes", mazes.is_table, mazes.from_table),
+    _mazes("a maze drawn in text", mazes.is_drawing, mazes.from_drawings),
+    _mazes("a table of mazes", _is_maze_table, mazes.from_table),
     _mazes("a picture of a maze", _is("picture"), mazes.from_picture),
     Format("a map of MovingAI's", MAZES, mazes.is_map, mazes.refuse_map),
     Format("a folder of maze images", ANY, mazes.is_image_folder, mazes.read_images),
     ARC_JSON,
-    Format(
-        "easy-to-hard's prefix sums",
-        PREFIX_SUMS,
-        lambda document: bool(prefix_sums.data_files(document)),
-        _single(prefix_sums.read_files),
-    ),
+    Format("easy-to-hard's prefix sums", PREFIX_SUMS, sums.has_files, _single(sums.read_files)),
     Format("a token folder", ANY, tokens.is_token_folder, _single(tokens.read_tokens)),
     Format("a .npz of arrays", ANY, _is("npz"), _single(_read_npz)),
     NPY,
@@ -143,11 +130,9 @@ def _what_is_seen(document: Document) -> str:
         return f"a folder with {', '.join(names[:5])}" if names else "an empty folder"
     if document.kind in ("text", "xml"):
         first = next((line for _, line in document.head if line.strip()), None)
-        return (
-            "an empty file"
-            if first is None
-            else f"{document.description} that begins {first[:40]!r}"
-        )
+        if first is None:
+            return "an empty file"
+        return f"{document.description} that begins {first[:40]!r}"
     record = document.first_record
     record = record[0] if isinstance(record, list) and record else record
     if isinstance(record, dict):
@@ -157,12 +142,7 @@ def _what_is_seen(document: Document) -> str:
 
 def read(found: Format, documents: list[Document], request: Request) -> DataSet:
     """Read a file, or the shards of one set, and note its format for later messages."""
-    cuts_afterwards = request.samples and found.subject != SUDOKU  # whose reader samples itself
-    limit = None if cuts_afterwards else request.limit
     try:
-        data = found.read(documents, dataclasses.replace(request, limit=limit))
+        return dataclasses.replace(found.read(documents, request), format=found.title)
     except RecursionError as error:
         raise InputError(f"{documents[0].name}: this JSON is nested too deeply") from error
-    if cuts_afterwards:
-        data = data.sampled(request.limit)
-    return dataclasses.replace(data, format=found.title)

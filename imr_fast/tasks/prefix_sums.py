@@ -59,7 +59,7 @@ def prefix_sums_set(split: str, count: int, *, bits: int = 32, seed: int = 0) ->
     return DataSet("prefix-sums", PrefixSums.name, 2, [part])
 
 
-def data_files(document: Document) -> list[Path]:
+def _data_files(document: Document) -> list[Path]:
     """Return easy-to-hard's N_data.pth files that a file or a folder stands for, shortest first."""
     paths = [document.path]
     if document.kind == "folder":
@@ -69,6 +69,10 @@ def data_files(document: Document) -> list[Path]:
         if name := _FILE.fullmatch(path.name):
             lengths[int(name[1])] = path.with_name(f"{name[1]}_data.pth")
     return [lengths[length] for length in sorted(lengths)]
+
+
+def has_files(document: Document) -> bool:
+    return bool(_data_files(document))
 
 
 def _read_bits(path: Path) -> np.ndarray:
@@ -87,7 +91,7 @@ def _read_bits(path: Path) -> np.ndarray:
 def read_files(document: Document, request: Request) -> DataSet:
     """Read easy-to-hard's N_data.pth, with N_targets.pth beside it, for each length N."""
     parts = []
-    for path in data_files(document):
+    for path in _data_files(document):
         bits = _read_bits(path)
         labels = unlabelled(len(bits))
         if request.needs_labels:
@@ -95,5 +99,5 @@ def read_files(document: Document, request: Request) -> DataSet:
             labels = _read_bits(targets)
             if not np.array_equal(labels, np.bitwise_xor.accumulate(bits, 1)):
                 raise InputError(f"{targets}: does not hold the prefix sums of {path.name}")
-        parts.append(_part(bits, labels).first(request.limit))
+        parts.append(_part(bits, labels))
     return DataSet(document.name, PrefixSums.name, 2, parts)

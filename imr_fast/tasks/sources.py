@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from imr_fast.data.readers import Document, Request, from_inputs, from_memory
 from imr_fast.errors import InputError, check_count, naming
 from imr_fast.files import download, path_of
 from imr_fast.tasks import arc, formats, prefix_sums, tokens
-from imr_fast.tasks.builtin import RuledTask
+from imr_fast.tasks.builtin import Classes, RuledTask
 from imr_fast.tasks.mazes import io as maze_io
 from imr_fast.tasks.mazes import task as mazes
 from imr_fast.tasks.sudoku import io as sudoku_io
@@ -114,10 +114,7 @@ def _named(name: str, options: str, request: Request) -> DataSet:
         return formats.read(formats.recognise(document), [document], request)
     if name == "ood-mazes":
         sizes = map(_whole_number, options.split(",")) if options else mazes.OOD_SIZES
-        data = mazes.ood_mazes(
-            list(dict.fromkeys(sizes)), None if request.samples else request.limit
-        )
-        return data.sampled(request.limit)
+        return mazes.ood_mazes(list(dict.fromkeys(sizes)), request.enough)
     if name == "prefix-sums" and options and "=" not in options:
         lengths = dict.fromkeys(map(_whole_number, options.split(",")))
         sets = [_generate(name, f"bits={bits}", request) for bits in lengths]
@@ -235,7 +232,21 @@ _SUBJECTS = {
     mazes.MazeImages.name: formats.MAZES,
     prefix_sums.PrefixSums.name: formats.PREFIX_SUMS,
 }
-_CHANNELS = {2: 1, 3: 3}  # of Deep Thinking's inputs, by their number of axes
+
+
+class _Signal(NamedTuple):
+    """What Deep Thinking takes."""
+
+    subject: str
+    channels: int
+    largest: float
+    description: str
+
+
+_INPUTS = {  # by their number of axes
+    2: _Signal(formats.PREFIX_SUMS, 1, 0.5, "bits of shape (1, length), as −0.5 or 0.5"),
+    3: _Signal(formats.MAZES, 3, 1.0, "images of shape (3, height, width), from 0 to 1"),
+}
 
 
 @dataclass(frozen=True)
@@ -258,8 +269,8 @@ class _Consumer:
         info = self.info
         if self.task in _SUBJECTS:
             return _SUBJECTS[self.task]
-        if info.input_axes in _CHANNELS:
-            return formats.MAZES if info.input_axes == 3 else formats.PREFIX_SUMS
+        if info.input_axes in _INPUTS:
+            return _INPUTS[info.input_axes].subject
         if info.vocab_size == arc.TOKENS and info.takes_puzzle_identifiers:
             return formats.ARC
         if self.task is None and info.vocab_size == mazes.TOKENS and info.cells != 16:
@@ -275,7 +286,7 @@ class _Consumer:
         return (
             len(subjects) < 2
             and info.input_axes in (None, len(shape))
-            and _CHANNELS.get(info.input_axes or 0) in (None, *shape[:1])
+            and (info.input_axes not in _INPUTS or shape[0] == _INPUTS[info.input_axes].channels)
             and (info.cells is None or shape == (info.cells,))
             and (info.vocab_size is None or data.classes in (None, info.vocab_size))
         )
@@ -287,6 +298,8 @@ class _Consumer:
         if info.vocab_size:
             cells = f" and {info.cells} cells" if info.cells else ""
             facts.append(f"takes {info.vocab_size} tokens{cells}")
+        if info.input_axes in _INPUTS:
+            facts.append(f"takes {_INPUTS[info.input_axes].description}")
         cause = " and ".join(facts) or "takes other inputs"
         return InputError(f"{name}: is {seen}, which this model does not solve; it {cause}")
 
@@ -321,6 +334,21 @@ def _sudoku_task(data: DataSet, consumer: _Consumer) -> Sudoku | None:
     return Sudoku() if is_wanted else None
 
 
+def _with_range_checked(data: DataSet, consumer: _Consumer) -> DataSet:
+    """Note values that Deep Thinking does not usually get. Only its trainer knows if they fit."""
+    signal = _INPUTS.get(consumer.info.input_axes or 0)
+    part = data.parts[0]
+    if signal is None or consumer.task == Classes.name or not part.is_one_array:
+        return data
+    largest = abs(part.inputs[:1]).max()
+    if largest <= signal.largest:
+        return data
+    return data.assuming(
+        f"{data.name}: has values up to {largest:g}, which the model gets as they are. A model for "
+        f"{signal.subject} usually takes {signal.description}."
+    )
+
+
 def _for_model(data: DataSet, consumer: _Consumer, *, has_labels: bool) -> DataSet:
     """Encode the data as the model takes it, or refuse it by the name of its format."""
     if maze_io.is_unfinished(data):
@@ -330,7 +358,13 @@ def _for_model(data: DataSet, consumer: _Consumer, *, has_labels: bool) -> DataS
         else:
             data = maze_io.as_squares(data, consumer.info.cells, has_labels=has_labels)
     elif task := _sudoku_task(data, consumer):
-        data = in_tokens(data, task, has_labels=has_labels)
+        puzzles = in_tokens(data, task, has_labels=has_labels)
+        if puzzles is None and consumer.subject == formats.SUDOKU:
+            data = data.assuming(
+                f"{data.name}: breaks the rules of Sudoku, both as digits and as tokens. The model "
+                "gets its values as tokens: 1 for a blank, and d + 1 for digit d."
+            )
+        data = puzzles or data
     for part in data.parts:
         if not part.is_one_array:
             continue
@@ -342,37 +376,34 @@ def _for_model(data: DataSet, consumer: _Consumer, *, has_labels: bool) -> DataS
             if len(shape) == 1:
                 seen = f"{data.classes} tokens and " * bool(data.classes) + f"{shape[0]} cells"
             raise consumer.refusal(data.name, f"{data.format}, with {seen}")
-    return data
+    return _with_range_checked(data, consumer)
 
 
-def _read(source: Source, request: Request, model: Any, consumer: _Consumer) -> DataSet:
-    """Read one split of a name or a path, as it is stored."""
-    if named := as_name(source):
-        _check_split(source, request.split, splits_of(source))
-        with naming(source):
-            return _named(*named, request)
+def _read_path(source: Source, request: Request, model: Any, consumer: _Consumer) -> DataSet:
     documents = _documents(source, request.split)
     if consumer.task != Text.name:
         found = formats.recognise(documents[0], consumer.subject)
         return _read_format(found, documents, request, consumer)
     if len(documents) > 1 or documents[0].kind == "folder":
         raise InputError(f"{source}: text is read from one file; name it")
-    return request.capped(read_text(documents[0].path, model))
+    return read_text(documents[0].path, model)
 
 
-def _load(source: Any, request: Request, model: Any, task: Task | None) -> DataSet:
+def _read(source: Any, request: Request, model: Any, consumer: _Consumer) -> DataSet:
+    """Read one split of any source, as it is stored."""
     if request.limit is not None:
         check_count("limit", request.limit, 1)
-    consumer = _Consumer.of(model, task)
-    if isinstance(source, str | os.PathLike):
-        split = next((s for s in SPLITS if request.split in _SPLIT_NAMES[s]), request.split)
-        data = _read(source, dataclasses.replace(request, split=split), model, consumer)
-        data = dataclasses.replace(data, name=str(source))
-    elif consumer.task == Text.name:
-        data = request.capped(read_text(source, model))
+    if not isinstance(source, str | os.PathLike):
+        return read_text(source, model) if consumer.task == Text.name else from_memory(source)
+    split = next((s for s in SPLITS if request.split in _SPLIT_NAMES[s]), request.split)
+    request = dataclasses.replace(request, split=split)
+    if named := as_name(source):
+        _check_split(source, split, splits_of(source))
+        with naming(source):
+            data = _named(*named, request)
     else:
-        data = request.capped(from_memory(source))
-    return _for_model(data, consumer, has_labels=request.needs_labels)
+        data = _read_path(source, request, model, consumer)
+    return dataclasses.replace(data, name=str(source))
 
 
 def load_data(
@@ -397,7 +428,10 @@ def load_data(
     Raises:
         InputError: The source is damaged, in no known format, or for another kind of model.
     """
-    return _load(source, Request(split, limit, samples=sample), model, task)
+    request = Request(split, limit, samples=sample)
+    consumer = _Consumer.of(model, task)
+    data = request.capped(_read(source, request, model, consumer))
+    return _for_model(data, consumer, has_labels=True)
 
 
 # Inputs without labels, for predict and solve
@@ -436,12 +470,14 @@ def read_inputs(
 
     In memory, `source` is the inputs alone: an array, a list, or a pytree of arrays.
     """
-    if isinstance(source, str | os.PathLike):
-        request = Request(split, limit, needs_labels=as_name(source) is not None)
-    else:
-        request = Request(split, needs_labels=False)
+    request = Request(split, limit, needs_labels=False)
+    consumer = _Consumer.of(model, task)
+    if not isinstance(source, str | os.PathLike):
         source = DataSet("the inputs", None, None, [from_inputs(source)])
-    return Inputs(_load(source, request, model, task).first(limit))
+    elif as_name(source):  # which always has its labels
+        request = Request(split, limit)
+    data = _read(source, request, model, consumer)
+    return Inputs(_for_model(data, consumer, has_labels=request.needs_labels).first(limit))
 
 
 @dataclass(frozen=True)
@@ -510,8 +546,8 @@ def export(
     *,
     augmentations: int | None = None,
     seed: int = 0,
-) -> dict[str, int]:
-    """Write every split of a source in upstream's layout, and return the examples in each.
+) -> dict[str, DataSet]:
+    """Write every split of a source in upstream's layout, and return them.
 
     `augmentations` and `seed` are for ARC's JSON, whose `limit` counts tasks.
     """
@@ -525,10 +561,10 @@ def export(
         count = arc.AUGMENTATIONS if augmentations is None else augmentations
         splits = {split: collection.split(split, count, seed) for split in ("train", "test")}
         collection.write_questions(out)
-    elif augmentations is not None:
-        raise InputError(f"{source}: --augmentations is for ARC; training augments Sudoku itself")
     else:
         splits = {split: load_data(source, split, limit) for split in splits_of(source) or ["test"]}
+        if augmentations is not None:
+            raise InputError(f"{source}: is not ARC's JSON, which alone takes --augmentations")
     for data in splits.values():
         if data.classes is None:
             raise InputError(f"{source}: upstream has no layout for these arrays")
@@ -537,4 +573,4 @@ def export(
     for split, data in splits.items():
         is_images = len(data.parts[0].inputs.shape) == 4
         (maze_io.write_images if is_images else tokens.write_tokens)(data, out, split)
-    return {split: len(data) for split, data in splits.items()}
+    return splits

@@ -153,3 +153,30 @@ def test_training_on_new_puzzles_grows_the_table_from_its_mean(command):
     table = imr_fast.load("run").prefix.detach().numpy()
     is_mean = np.isclose(table, np.load(case / "expected-row.npy")).all(1)
     assert len(table) == 17 and is_mean.sum() >= 15
+
+
+def test_no_file_in_a_folder_of_tasks_is_passed_over_without_a_word(command):
+    pair = {"input": [[1]], "output": [[2]]}
+    Path("in").mkdir()
+    Path("in/a.json").write_text(json.dumps({"train": [pair], "test": [pair]}))
+    Path("in/b.JSON").write_text(json.dumps({key: [{"id": 1} | pair] for key in ("train", "test")}))
+    Path("in/c.json").write_text("")
+    printed = command("data", "export", "in", "--out", "arc", "--augmentations", 0)
+    assert "c.json: holds no ARC task, and is left out" in printed
+    assert json.loads(Path("arc/identifiers.json").read_text()) == ["<blank>", "a", "b"]
+
+
+def test_a_folder_in_no_format_is_not_blamed_on_the_augmentations(command):
+    Path("in").mkdir()
+    assert "an empty folder" in command("data", "export", "in", "--augmentations", 1, status=2)
+
+
+def test_from_challenges_without_solutions_to_a_submission(command):
+    shutil.copy(CHALLENGES, ".")
+    data = "--data", CHALLENGES.name
+    start = "train", "--preset", "arc-trm", "--init", BUILD / "run", *data, "--out", "run"
+    small = "--steps", 1, "--batch", 2, "--depth", 2, "--grad-steps", 1, "--outer-steps", 1
+    assert "--no-evaluate" in command(*start, *small, status=2)
+    command(*start, *small, "--validation-examples", 1, "--no-evaluate")
+    command("predict", "run", *data, "--depth", 1, "--out", "s.json")
+    assert json.loads(Path("s.json").read_text()).keys() == TASKS.keys()

@@ -286,3 +286,85 @@ def test_a_new_model_trains_on_them_and_is_tested(source, settings, task):
     run = imr_fast.run_training(small | settings, data=str(FILES / source), evaluate=False)
     report = imr_fast.run_evaluation(imr_fast.load(run.folder), FILES / source, depth=1, limit=2)
     assert report["task"] == task and report["examples"] == 2
+
+
+MAZE = ["#######", "#S..#.#", "#.#.#.#", "#.#..G#", "#######"]
+GAPS = ["#.#####", "#...#.#", "#.#.#.#", "#.#....", "#######"]
+
+
+def redrawn(rows, symbols, between=""):
+    table = dict(zip("#.", symbols, strict=True))
+    return "\n".join(between.join(table.get(cell, cell) for cell in row) for row in rows)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        redrawn(MAZE, "10"),
+        "Maze 1\n" + redrawn(GAPS, "01", " "),
+        redrawn(GAPS, "10", ","),
+        redrawn(MAZE, ["#", ""], ";"),
+        redrawn(MAZE, "X "),
+        redrawn(MAZE, "% "),
+        json.dumps({"maze": [[int(cell == "#") for cell in row] for row in GAPS]}),
+    ],
+)
+def test_the_wall_is_the_symbol_that_frames_a_maze(command, text):
+    Path("maze").write_text(text)
+    (line,) = solved(command, "dt-maze-small", "maze", "--depth", 1)
+    assert line["puzzle"] == redrawn(MAZE, "# ")
+
+
+@pytest.mark.parametrize("wall", [0, 1])
+def test_an_array_of_walls_with_two_gaps(command, wall):
+    np.save("maze.npy", [[wall if cell == "#" else 1 - wall for cell in row] for row in GAPS])
+    (line,) = solved(command, "dt-maze-small", "maze.npy", "--depth", 1)
+    assert line["puzzle"] == redrawn(MAZE, "# ")
+
+
+def test_zeros_and_ones_without_a_frame_are_not_guessed_at(command):
+    Path("maze").write_text("0S010\n01010\n01000\n0001G")
+    assert "none of the formats" in command("solve", "dt-maze-small", "maze", status=2)
+
+
+def test_arrays_that_were_saved_without_names(command):
+    np.savez("pair.npz", PUZZLES, ANSWERS)
+    assert np.array_equal(exported(command, "pair.npz"), [PUZZLES + 1, ANSWERS + 1])
+    assert "in digits" in command("data", "export", "pair.npz")
+
+
+def test_an_array_that_is_no_sudoku_does_not_pass_without_a_word():
+    puzzle = PUZZLES[:1].copy()
+    puzzle[0, :2] = 5
+    with pytest.warns(RuntimeWarning, match="breaks the rules of Sudoku"):
+        imr_fast.predict(imr_fast.load("sudoku-small"), puzzle, depth=1)
+
+
+def test_bits_and_colours_on_another_scale_do_not_pass_without_a_word():
+    arrays = np.load(FILES / "prefix-sums-pth/expected.npz")
+    model = imr_fast.load(FILES / "prefix-sums-pth/model.safetensors")
+    with pytest.warns(RuntimeWarning, match="values up to 1,.*as −0.5 or 0.5"):
+        imr_fast.predict(model, arrays["inputs"] + 0.5, depth=1)
+    with pytest.warns(RuntimeWarning, match="values up to 255,.*from 0 to 1"):
+        imr_fast.predict(imr_fast.DeepThinking(4), np.full((1, 3, 8, 8), 255, np.uint8), depth=1)
+
+
+def test_an_image_model_says_why_it_takes_no_maze_of_tokens(command):
+    command("data", "export", "maze-unique:size=8,count=1", "--out", "tokens")
+    assert "takes images" in command("evaluate", "dt-maze-small", "--data", "tokens", status=2)
+
+
+def test_hashes_beside_the_puzzles_are_no_larger_sudoku(command):
+    hashes = [np.random.default_rng(seed).bytes(8).hex() for seed in range(20)]
+    puzzle, solution = PAIRS[0]
+    rows = [{"key": key, "puzzle": puzzle, "solution": solution} for key in hashes]
+    Path("file").write_text(json.dumps(rows))
+    assert len(exported(command, "file")[0]) == 20
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_a_column_that_at_first_equals_the_answers_is_not_taken_for_them(command, suffix):
+    rows = [{"puzzle": p, "guess": PAIRS[0][1], "solution": a} for p, a in PAIRS]
+    table = [",".join(rows[0]), *(",".join(row.values()) for row in rows)]
+    Path("file").write_text("\n".join(table if suffix == "csv" else map(json.dumps, rows)))
+    assert np.array_equal(exported(command, "file")[1], ANSWERS + 1)

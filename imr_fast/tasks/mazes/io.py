@@ -6,7 +6,7 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -54,6 +54,7 @@ SYMBOLS = "## SGo"  # by token
 _SYMBOL_TOKENS = {"#█": WALL, " ._": OPEN, "Ss": START, "GgEe": GOAL, "OoXx*": PATH}
 _TOKENS = {symbol: token for symbols, token in _SYMBOL_TOKENS.items() for symbol in symbols}
 _POSTS = re.compile(r"\s*([+o])((-+| +)\1)+\s*")  # as in +--+--+
+_OTHER_ROW = re.compile("[01Xx%*SGE. ]{3,}")
 # By token. The path is light, so that the picture reads back as the same maze.
 _PALETTE = np.array(
     [(0, 0, 0), (0, 0, 0), (255, 255, 255), (0, 255, 0), (255, 0, 0), (130, 180, 255)], np.uint8
@@ -81,6 +82,39 @@ def to_text(maze: Maze, path: np.ndarray | None = None) -> str:
     return "\n".join("".join(SYMBOLS[token] for token in row) for row in to_tokens(maze, path))
 
 
+# Rows of symbols, in a drawing or in a field of a table
+
+
+def _frame(rows: list[str]) -> str:
+    return rows[0] + "".join(row[:1] + row[-1:] for row in rows[1:-1]) + rows[-1]
+
+
+def _has_ends(rows: list[str], wall: str = "#") -> bool:
+    """Tell whether a start or a goal is marked, or else the outer wall has two gaps."""
+    return bool(re.search("[SGE]", "".join(rows))) or len(_frame(rows).replace(wall, "")) == 2
+
+
+def _in_our_symbols(lines: list[str]) -> list[str]:
+    """Redraw a maze of 0 and 1, or with walls of X, % or *. The wall is what frames it."""
+    rows = [line for line in lines if _OTHER_ROW.fullmatch(line)]
+    if len(rows) < 3 or any(_is_row(line) and "#" in line for line in lines):
+        return lines
+    wall = rows[0][0]
+    if wall in "SGE. " or len(_frame(rows).replace(wall, "")) > 2 or not _has_ends(rows, wall):
+        return lines
+    symbols = str.maketrans({"0": ".", "1": ".", wall: "#"})
+    return [line.translate(symbols) if _OTHER_ROW.fullmatch(line) else line for line in lines]
+
+
+def _tokens(row: str, where: str) -> list[int]:
+    try:
+        return [_TOKENS[symbol] for symbol in row]
+    except KeyError as stray:
+        raise InputError(
+            f"{where}: {stray} is none of #, space, ., S, G, E, and o, X or * for a path"
+        ) from None
+
+
 # Drawings
 
 
@@ -88,17 +122,31 @@ def _is_row(line: str) -> bool:
     return bool(line.strip()) and set(line.rstrip()) <= _TOKENS.keys()
 
 
+def _blocks(lines: Iterable[Line]) -> Iterator[list[Line]]:
+    """Yield the runs of lines between empty ones, with a character for each cell."""
+    for is_filled, group in itertools.groupby(lines, lambda line: bool(line[1].strip())):
+        if is_filled:
+            numbers, texts = zip(*itertools.islice(group, 2 * MAX_SIZE), strict=True)
+            yield list(zip(numbers, _in_our_symbols(list(map(_joined, texts))), strict=True))
+
+
+def _joined(line: str) -> str:
+    """Join a spreadsheet's row that has a cell in each column, or a row of spaced digits."""
+    is_digits = re.fullmatch("[01SGE ]+", line) and re.search("[01]", line)
+    cells = line.split() if is_digits else [cell.strip() for cell in re.split("[,;\t]", line)]
+    if len(cells) < 3 or max(map(len, cells)) != 1 or line[0] == "\t":
+        return line
+    return "".join(cell or "." for cell in cells)
+
+
 def is_drawing(document: Document) -> bool:
     """Tell whether the first lines draw a maze: rows of walls with an end, or a lattice."""
-    if document.kind != "text":
+    if document.kind != "text" or is_table(document) or is_map(document):
         return False
-    lines = [line for _, line in document.head]
-    for line, below in itertools.pairwise([*lines, ""]):
-        if (
-            _POSTS.fullmatch(line)
-            and "-" in line
-            and re.fullmatch(r"[\sSGEXxo*|]*\|[^\d.]*", below)
-        ):
+    lines = [line for block in _blocks(document.head) for _, line in block]
+    for line, below in itertools.pairwise(lines):
+        is_posts = _POSTS.fullmatch(line) and "-" in line
+        if is_posts and re.fullmatch(r"[\sSGEXxo*|]*\|[^\d.]*", below):
             return True
     rows = [line for line in lines if _is_row(line)]
     has_end = any(re.search(r"[#█. ][SGE]|[SGE][#█.]", row.strip()) for row in rows)
@@ -149,15 +197,9 @@ def _grid(block: list[Line], name: str) -> np.ndarray:
     rows = []
     for number, line in block:
         row = line.rstrip()
-        stray = next((symbol for symbol in row if symbol not in _TOKENS), None)
-        if stray:
-            raise InputError(
-                f"{name}, line {number}: {stray!r} is none of #, space, ., S, G, E, and o, X or * "
-                "for a path"
-            )
+        rows.append(_tokens(row.ljust(width), f"{name}, line {number}"))
         if is_walled and len(line) < width:
             raise InputError(f"{name}, line {number}: wrong length: {len(row)} cells, not {width}")
-        rows.append([_TOKENS[symbol] for symbol in row.ljust(width)])
     tokens = np.array(rows, np.uint8)
     if PATH in tokens and WALL not in tokens:
         raise InputError(f"{name}, line {block[0][0]}: draw the walls as #; X marks a path")
@@ -166,8 +208,7 @@ def _grid(block: list[Line], name: str) -> np.ndarray:
 
 def from_drawings(document: Document) -> Iterator[Entry]:
     """Read mazes with empty lines between them. A title or comment may stand above or below one."""
-    for is_filled, group in itertools.groupby(document.lines(), lambda line: bool(line[1].strip())):
-        block = list(itertools.islice(group, 2 * MAX_SIZE)) if is_filled else []
+    for block in _blocks(document.lines()):
         width = max((len(line.rstrip()) for _, line in block if _is_row(line)), default=0)
         rows = [place for place, (_, line) in enumerate(block) if not _is_title(line, width)]
         if rows:
@@ -194,7 +235,7 @@ def refuse_map(documents: list[Document], request: Request) -> DataSet:
 def _field_rows(value: Any) -> list[str] | None:
     """Return the rows of a field that holds a maze: as one square run of cells, or as lines."""
     if isinstance(value, list) and value and all(isinstance(row, str | list) for row in value):
-        value = "\n".join("".join(map(str, row)) for row in value)
+        value = "\n".join(_in_our_symbols(["".join(map(str, row)) for row in value]))
     if not isinstance(value, str) or len(value) < 9 or "#" not in value:
         return None
     if sum(symbol not in _TOKENS for symbol in value.replace("\n", "")) > len(value) // 20:
@@ -247,7 +288,7 @@ def is_table(document: Document) -> bool:
             are_whole = all(len(text) >= 25 and "S" in text and "G" in text for text in lone)
             records = [dict(enumerate(fields)) for fields in rows if len(fields) > 1 or are_whole]
     grids = (rows for record in records for fields in _mazes_in(record) for rows in fields)
-    return any(re.search("[SGE]", "".join(rows)) for rows in itertools.islice(grids, 10))
+    return any(map(_has_ends, itertools.islice(grids, 10)))
 
 
 def from_table(document: Document) -> Iterator[Entry]:
@@ -265,16 +306,11 @@ def from_table(document: Document) -> Iterator[Entry]:
 
 
 def _field_entry(where: str, rows: list[str]) -> Entry:
-    cells = "".join(rows)
-    stray = next((symbol for symbol in cells if symbol not in _TOKENS), None)
-    if stray:
-        raise InputError(f"{where}: {stray!r} is none of #, space, ., S, G, E, o")
+    tokens = [_tokens(row, where) for row in rows]
     if len(set(map(len, rows))) > 1:
-        raise InputError(
-            f"{where}: wrong length: {len(cells)} cells make no square, or no equal rows"
-        )
-    tokens = np.array([_TOKENS[symbol] for symbol in cells], np.uint8)
-    return _entry(where, tokens.reshape(len(rows), -1))
+        cells = sum(map(len, rows))
+        raise InputError(f"{where}: wrong length: {cells} cells make no square, or no equal rows")
+    return _entry(where, np.array(tokens, np.uint8))
 
 
 # Pictures and arrays
@@ -301,6 +337,8 @@ def from_array(document: Document) -> Iterator[Entry]:
         where = f"{document.name}, maze {index + 1 if isinstance(index, int) else 1}"
         with naming(where):
             tokens = _image_tokens(array) if is_image else array
+            if np.isin(tokens, (0, 1)).all():  # the wall is what frames the maze
+                tokens = np.where(tokens == tokens.flat[0], WALL, OPEN)
             if (tokens.ndim == 1 and not is_flat) or not np.isin(tokens, range(TOKENS)).all():
                 raise InputError("a grid of 1 (wall), 2 (open), 3 (start) and 4 (goal) is expected")
         yield _entry(where, tokens.reshape(math.isqrt(tokens.size), -1) if is_flat else tokens)
@@ -371,7 +409,7 @@ def read(
     entries = itertools.chain.from_iterable(map(entries_of, documents))
     parts = []
     for shape, run in itertools.groupby(
-        itertools.islice(entries, request.limit), lambda entry: entry.maze.open.shape
+        itertools.islice(entries, request.enough), lambda entry: entry.maze.open.shape
     ):
         same = list(run)
         inputs = np.stack([to_tokens(entry.maze) for entry in same])
@@ -460,7 +498,7 @@ def _read_images(folder: Path, limit: int | None) -> Part:
 def read_images(folders: list[Document], request: Request) -> DataSet:
     """Read a folder for each size. Without labels, inputs.npy may hold any model's inputs."""
     if request.needs_labels:
-        parts = [_read_images(folder.path, request.limit) for folder in folders]
+        parts = [_read_images(folder.path, request.enough) for folder in folders]
         return DataSet(folders[0].name, None, 2, parts)
     arrays = [ArrayFile(folder.path / "inputs.npy") for folder in folders]
     parts = [Part(array, unlabelled(array.shape[0])) for array in arrays]

@@ -11,14 +11,21 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from imr_fast.data.dataset import DataSet, Part, unlabelled
-from imr_fast.data.readers import Document, Request, is_answer_name, is_input_name, split_fields
+from imr_fast.data.readers import (
+    Document,
+    Line,
+    Request,
+    is_answer_name,
+    is_input_name,
+    split_fields,
+)
 from imr_fast.errors import InputError, naming
+from imr_fast.tasks.arc import is_arc
 from imr_fast.tasks.sudoku.task import (
     BOXES,
     LENGTHS,
@@ -107,23 +114,29 @@ def refuse_larger(cells: int, where: str) -> None:
         raise InputError(f"{where}: is a {side}×{side} Sudoku; the sizes 4×4, 6×6 and 9×9 are read")
 
 
-def _larger_grid(document: Document) -> tuple[int, int] | None:
-    """Return the first line and the cells of a Sudoku whose digits go beyond 9."""
+def _larger_grid(document: Document) -> int:
+    """Return the cells of a Sudoku with digits beyond 9 at the start of text or records, or 0."""
+    if document.kind == "text":
+        lines = [line for _, line in document.head]
+    else:  # each list and each string counts as a line
+        lines = re.split(r"[][']", str(document.first_record)[:20_000].replace("None", "."))
     rows = []
-    for number, line in document.head:
+    for line in lines:
         words = re.findall(r"[0-9A-Za-z._]+", line)
         longest = max(words, key=len, default="")
         if len(longest) > 100 or sum(map(len, words)) in LARGER_SIDES:
             words = list(longest if len(longest) > 100 else "".join(words))
         if words and max(map(len, words)) <= 2:
-            rows.append((number, words))
-    for side, (place, (number, words)) in itertools.product(LARGER_SIDES, enumerate(rows)):
-        block = [words for _, words in rows[place : place + side]]
+            rows.append(words)
+    for side, (place, cells) in itertools.product(LARGER_SIDES, enumerate(rows)):
+        block = rows[place : place + side]
         if all(len(row) == side for row in block):
-            words = list(itertools.chain(*block))
-        if len(words) == side * side and 11 < len(set(words)) <= side + 1:
-            return number, len(words)
-    return None
+            cells = list(itertools.chain(*block))
+        if len(cells) == side * side and 11 < len(set(cells)) <= side + 1:
+            givens = [cell for cell in cells[:side] if cell not in "0._"]
+            if len(givens) == len(set(givens)):  # unlike a list of hashes
+                return len(cells)
+    return 0
 
 
 # Text
@@ -133,7 +146,7 @@ _RULE = re.compile(r"[-=+*|!:.,;'\"\]\[)\s\u2500-\u257f]*")
 _SCIENTIFIC = re.compile(r"\d([.,]\d+)?E\+?(1[0-5]|[2-7]\d|80)", re.IGNORECASE)
 _SECTION = re.compile(r"\s*\[([A-Za-z ]+)\]\s*")
 _NOT_PUZZLES = {"state", "pencilmarks", "colours", "colors"}  # an .sdk file's further sections
-_COMMENT = re.compile(r'^\s*(#(?![,;\t])|//|"?sep=)|\s#[^"]*$')
+_COMMENT = re.compile(r'^\s*(#(?![,;\t])|//)|\s#[^"]*$')
 _WHOLE_GRID = r"(?<![0-9._])([0-9._]{81}|[0-9._]{36}|[0-9._]{16})(?![0-9._])"
 # A row whose name has a # in it, and so no comment: "#2 ...", "Daily #2,...".
 _NAMED_ROW = re.compile(
@@ -190,128 +203,75 @@ def _grid_row(fields: list[str]) -> str | None:
     return row if _CELLS.fullmatch(row) or is_damaged_row else None
 
 
-@dataclass(frozen=True)
-class _Columns:
-    """Where a table's row had its puzzle and answer. Millions of rows may follow with the same."""
-
-    delimiter: str
-    count: int
-    cells: int
-    puzzle: int
-    answer: int | None
-
-    def entry(self, where: str, line: str) -> Entry | None:
-        fields = line.replace('"', "").split(self.delimiter)
-        if len(fields) != self.count or "#" in line or line.startswith("//"):
-            return None
-        puzzle = fields[self.puzzle].strip()
-        if len(puzzle) != self.cells or not _CELLS.fullmatch(puzzle):
-            return None
-        if self.answer is None:
-            return Entry(where, puzzle) if len(line) < 2 * self.cells else None
-        answer = fields[self.answer].strip()
-        return Entry(where, puzzle, answer) if len(answer) == self.cells else None
+def _content(document: Document) -> Iterator[Line]:
+    """Yield the lines without comments, a count of the puzzles, and an .sdk file's other parts."""
+    lines = document.table_lines()
+    if re.match(rf"\d{{1,8}}\n{_WHOLE_GRID}", "\n".join(line for _, line in document.head[:2])):
+        next(lines)
+    is_sdk = is_other_part = False
+    for number, line in lines:
+        section = _SECTION.fullmatch(line)
+        comment = _COMMENT.search(line) if "#" in line or "//" in line else None
+        if section:
+            title = section[1].replace(" ", "").lower()
+            is_sdk |= title == "puzzle"
+            is_other_part = is_sdk and title in _NOT_PUZZLES
+        elif not is_other_part:
+            if comment and not _NAMED_ROW.search(line, comment.start()):
+                line = line[: comment.start()]
+            yield number, line
 
 
-class _TextReader:
-    """Reads a puzzle a line, tables, grids and .sdk files, which one file may mix."""
+def _whole_puzzle(where: str, fields: list[str], header: list[str]) -> Entry | None:
+    """Return the puzzle that a line's fields hold, if they hold all of one."""
+    if cells := _cell_by_cell(fields, LENGTHS):
+        return Entry(where, cells)
+    names = header if len(fields) > 1 else []
+    texts = fields + [""] * (len(names) - len(fields))
+    puzzle, answer = _pick_columns(texts, names)
+    lost = next(filter(_SCIENTIFIC.fullmatch, fields), None)
+    if lost and (answer is None or lost in (texts[puzzle or 0], texts[answer])):
+        raise InputError(
+            f"{where}: a spreadsheet turned the digits into the number {lost}, and they are "
+            "lost; import the column as text, and export it again"
+        )
+    if puzzle is None:
+        return None
+    if answer is not None:
+        return Entry(where, texts[puzzle], texts[answer])
+    has_count = not names and puzzle == 0 and len(fields) > 1 and fields[1].isdecimal()
+    return Entry(where, texts[puzzle], solutions=int(fields[1]) if has_count else None)
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._header: list[str] = []
-        self._columns: _Columns | None = None
-        self._is_sdk = False
-        self._section = ""
-        self._rows: list[str] = []  # of the grid that is being read
-        self._first_row = ""  # its place
 
-    def read(self, number: int, line: str) -> Entry | None:
-        """Return the puzzle that this line holds or completes."""
-        where = f"{self._name}, line {number}"
-        entry = self._columns and self._columns.entry(where, line)
-        if entry:
-            return entry
-        self._columns = None
-        content = self._content(line)
-        if content is None:
-            return None
-        with naming(where):
-            fields, delimiter = _fields(content)
-        is_empty_row = self._rows and len(fields) == len(self._rows[0]) and not any(fields)
-        if _is_rule(content) and not is_empty_row:
-            return None
-        if _is_header(fields):
-            self._header = fields
-            return None
-        entry = self._whole_puzzle(where, fields, delimiter)
-        row = None if entry else _grid_row(fields)
-        if row is None:
-            self.check_no_grid_is_open(f"line {number} is no row of it")
-            return entry  # or else it is a title
-        return self._add_row(where, row)
+def _places(entry: Entry, fields: list[Any]) -> list[int]:
+    """Return the places of a row's puzzle and of any answer, or none if there is any doubt."""
+    texts = [entry.puzzle, entry.answer] if entry.answer else [entry.puzzle]
+    return list(map(fields.index, texts)) if all(fields.count(text) == 1 for text in texts) else []
 
-    def _content(self, line: str) -> str | None:
-        """Return the line without its comment, or None if that leaves nothing to read."""
-        if section := _SECTION.fullmatch(line):
-            self._section = section[1].replace(" ", "").lower()
-            self._is_sdk |= self._section == "puzzle"
-            return None
-        if self._is_sdk and self._section in _NOT_PUZZLES:
-            return None
-        comment = _COMMENT.search(line)
-        if comment is None or _NAMED_ROW.search(line, comment.start()):
-            return line
-        return line[: comment.start()] or None
 
-    def _whole_puzzle(self, where: str, fields: list[str], delimiter: str) -> Entry | None:
-        if cells := _cell_by_cell(fields, LENGTHS):
-            return Entry(where, cells)
-        names = self._header if len(fields) > 1 else []
-        texts = fields + [""] * (len(names) - len(fields))
-        puzzle, answer = _pick_columns(texts, names)
-        lost = next(filter(_SCIENTIFIC.fullmatch, fields), None)
-        if lost and (answer is None or lost in (texts[puzzle or 0], texts[answer])):
-            raise InputError(
-                f"{where}: a spreadsheet turned the digits into the number {lost}, and they are "
-                "lost; import the column as text, and export it again"
-            )
-        if puzzle is None:
-            return None
-        has_count = not names and puzzle == 0 and len(fields) > 1 and fields[1].isdecimal()
-        if has_count and answer is None:
-            return Entry(where, texts[0], solutions=int(fields[1]))
-        if len(texts[puzzle]) in LENGTHS:
-            self._columns = _Columns(delimiter, len(fields), len(texts[puzzle]), puzzle, answer)
-        return Entry(where, texts[puzzle], None if answer is None else texts[answer])
+def _rows_like(entry: Entry, fields: list[str], delimiter: str) -> re.Pattern[str] | None:
+    """Return a pattern for the rows that are laid out as this one, of which millions may follow."""
+    places = _places(entry, fields)
+    if not places or entry.solutions is not None:
+        return None
+    cells = len(entry.puzzle)
+    longest = "" if entry.answer else cells // 2  # a longer field may be an answer
+    patterns = [f"[^{delimiter}]{{0,{longest}}}"] * len(fields)
+    for role, place in zip(("puzzle", "answer"), places, strict=False):
+        patterns[place] = f' ?"?(?P<{role}>[0-9._]{{{cells}}})"?'
+    return re.compile(delimiter.join(patterns))
 
-    def _add_row(self, where: str, row: str) -> Entry | None:
-        if not self._rows:
-            self._first_row = where
-            if len(row) not in BOXES:
-                raise InputError(
-                    f"{where}: wrong length: {len(row)} cells, not 81 (or 9, in a row of a grid)"
-                )
-        elif len(row) != len(self._rows[0]):
-            raise InputError(f"{where}: wrong length: {len(row)} cells, not {len(self._rows[0])}")
-        self._rows.append(row)
-        if len(self._rows) < len(row):
-            return None
-        rows, self._rows = self._rows, []
-        return Entry(self._first_row, "".join(rows))
 
-    def check_no_grid_is_open(self, cause: str) -> None:
-        if self._rows:
-            raise InputError(
-                f"{self._first_row}: this grid has {len(self._rows)} rows, not "
-                f"{len(self._rows[0])}: {cause}"
-            )
+def _cut_short(rows: list[Entry], cause: str) -> InputError:
+    side = len(rows[0].puzzle)
+    return InputError(f"{rows[0].where}: this grid has {len(rows)} rows, not {side}: {cause}")
 
 
 def is_text(document: Document) -> bool:
     """Tell whether the first lines hold a whole puzzle, or some rows of one."""
     if document.kind != "text":
         return False
-    rows = 0
+    rows = []
     for _, line in document.head:
         with contextlib.suppress(InputError):
             fields, _ = _fields(line[:1000])
@@ -320,19 +280,47 @@ def is_text(document: Document) -> bool:
                 if is_puzzle or _SCIENTIFIC.fullmatch(field):
                     return True
             row = _grid_row(fields) or ""
-            rows += len(row) in BOXES and bool(re.search("[1-9]", row))
-    return rows >= 3 or _larger_grid(document) is not None
+            if len(row) in BOXES and re.search("[1-9]", row):
+                rows.append(row)
+    has_digits = re.search("[2-9]", "".join(rows))  # a maze may be drawn with 0 and 1
+    return bool((len(rows) >= 3 and has_digits) or _larger_grid(document))
 
 
 def from_text(document: Document) -> Iterator[Entry]:
-    if larger := _larger_grid(document):
-        refuse_larger(larger[1], f"{document.name}, line {larger[0]}")
-    reader = _TextReader(document.name)
-    lines = document.table_lines()
-    if re.match(rf"\d{{1,8}}\n{_WHOLE_GRID}", "\n".join(line for _, line in document.head[:2])):
-        next(lines)  # the number of puzzles that follow
-    yield from filter(None, itertools.starmap(reader.read, lines))
-    reader.check_no_grid_is_open("the file ends")
+    """Read a puzzle a line, tables, grids and .sdk files, which one file may mix."""
+    header: list[str] = []
+    rows: list[Entry] = []  # of the grid that is being read
+    usual_row = None
+    for number, line in _content(document):
+        where = f"{document.name}, line {number}"
+        if usual_row and (found := usual_row.fullmatch(line)):
+            yield Entry(where, found["puzzle"], found.groupdict().get("answer"))
+            continue
+        with naming(where):
+            fields, delimiter = _fields(line)
+        is_empty_row = rows and len(fields) == len(rows[0].puzzle) and not any(fields)
+        if _is_rule(line) and not is_empty_row:
+            continue
+        if _is_header(fields):
+            header, usual_row = fields, None
+            continue
+        entry = _whole_puzzle(where, fields, header)
+        usual_row = entry and _rows_like(entry, fields, delimiter)
+        row = None if entry else _grid_row(fields)
+        if row is None and rows:
+            raise _cut_short(rows, f"line {number} is no row of it")
+        if entry:
+            yield entry
+        elif row:  # or else the line is a title
+            if len(row) not in ([len(rows[0].puzzle)] if rows else BOXES):
+                wanted = len(rows[0].puzzle) if rows else "81 (or 9, in a row of a grid)"
+                raise InputError(f"{where}: wrong length: {len(row)} cells, not {wanted}")
+            rows.append(Entry(where, row))
+            if len(rows) == len(row):
+                yield Entry(rows[0].where, "".join(each.puzzle for each in rows))
+                rows = []
+    if rows:
+        raise _cut_short(rows, "the file ends")
 
 
 # JSON, Parquet and XML
@@ -342,30 +330,20 @@ def _grid_text(value: Any) -> str | None:
     """Return a grid's text, from a string, a number, its cells, or its rows. Or else None."""
     if isinstance(value, str | int):
         text = re.sub(r"[\s|,\[\]]", "", str(value))
-        is_larger = math.sqrt(len(text)) in LARGER_SIDES and re.fullmatch("[0-9A-P.]+", text, re.I)
-        return text if _resembles_grid(text) or is_larger else None
+        return text if _resembles_grid(text) else None
     if not isinstance(value, list) or not value:
         return None
-    is_rows = all(isinstance(row, list) and len(row) < 30 for row in value)
-    if is_rows and ((len(value) in BOXES and len(value[0]) < 16) or _are_larger_rows(value)):
+    if len(value) in BOXES and all(isinstance(row, list) and len(row) < 16 for row in value):
         value = list(itertools.chain(*value))
     if any(isinstance(cell, list | dict) or len(str(cell)) >= 16 for cell in value):
         return None
     cells = ["." if cell in (None, "", " ") else str(cell).removesuffix(".0") for cell in value]
     text = "".join(cells)
-    if math.sqrt(len(cells)) in LARGER_SIDES and max(map(len, cells)) <= 2:
-        return "".join(cell[0] for cell in cells)  # only its length matters now
     widths = list(map(len, cells))
     are_rows = widths[0] in BOXES and abs(len(cells) - widths[0]) <= 1
     if not (_resembles_grid(text) and (are_rows or 2 * widths.count(1) > len(cells))):
         return None
     return text if len(set(widths)) == 1 else ",".join(cells)
-
-
-def _are_larger_rows(rows: list[list[Any]]) -> bool:
-    """Tell 16 rows of a 16×16 Sudoku from 16 puzzles of 4×4, by their digits."""
-    is_square = len(rows) in LARGER_SIDES and len(rows[0]) == len(rows)
-    return is_square and len({str(cell) for row in rows for cell in row}) > 6
 
 
 def _grids(value: Any, where: str) -> Iterator[tuple[str, str]]:
@@ -429,43 +407,34 @@ def _entries_of_record(record: dict[str, Any], where: str) -> Iterator[Entry]:
     yield from elsewhere
 
 
-def first_in_records(document: Document) -> str | None:
-    """Return the first text in JSON or Parquet that is a Sudoku, or a damaged one."""
+def is_records(document: Document) -> bool:
+    """Tell whether JSON or Parquet begins with a Sudoku, sound or damaged."""
+    if document.kind not in ("json", "parquet"):
+        return False
     for place, text in _grids(document.first_record, ""):
         is_named_cell = re.search(r"(sudoku|puzzle)s?'\](\[\d+\])+$", place) and text.isdigit()
         if is_named_cell or _grid_text(text):
-            return text
-    return None
-
-
-def is_sound_puzzle(text: str) -> bool:
-    """Tell whether this is a 9×9 puzzle by the rules, as hardly any other grid of digits is."""
-    is_well_formed = len(text) == 81 and _is_grid(text) and len(set(text)) > 8
-    return is_well_formed and bool(are_consistent(_digits([text]))[0])
+            # ARC's grids are digits too, so in its layout only the rules can speak for Sudoku.
+            is_sound = len(text) == 81 and len(set(text)) > 8 and are_consistent(_digits([text]))[0]
+            return bool(is_sound) or not is_arc(document)
+    return bool(_larger_grid(document))
 
 
 def from_records(document: Document) -> Iterator[Entry]:
     """Yield the puzzles of each record. Millions may have them in the same two fields."""
     names: list[str] = []  # of the puzzle and the answer in the record before
     for where, record in document.records():
-        texts = [record.get(name) for name in names] if isinstance(record, dict) else []
-        if texts and all(isinstance(text, str) and _is_grid(text) for text in texts):
-            yield Entry(where, *cast(Any, texts))
+        fields = record if isinstance(record, dict) else {}
+        texts: list[Any] = [fields.get(name) for name in names]
+        if len(texts) == 2 and all(isinstance(text, str) and _is_grid(text) for text in texts):
+            yield Entry(where, *texts)
             continue
         entries = list(_entries_in(record, where))
         if not entries:
             raise InputError(f"{where}: holds no Sudoku puzzle")
         yield from entries
-        names = _fields_of(entries[0], record) if len(entries) == 1 else []
-
-
-def _fields_of(entry: Entry, record: Any) -> list[str]:
-    """Return the two fields of a record that are just this puzzle and its answer, or else none."""
-    fields = record.items() if isinstance(record, dict) else ()
-    names = {value: name for name, value in fields if isinstance(value, str)}
-    if entry.puzzle in names and entry.answer in names:
-        return [names[entry.puzzle], names[entry.answer]]
-    return []
+        places = _places(entries[0], list(fields.values())) if len(entries) == 1 else []
+        names = [list(fields)[place] for place in places]
 
 
 _GAME = re.compile(r"<!--.*?-->|<game\b([^>]*)>", re.DOTALL)
@@ -509,7 +478,6 @@ def _digits(texts: list[str]) -> np.ndarray:
 
 
 def _check_text(text: str, role: str, where: str) -> None:
-    refuse_larger(len(text), where)
     strays = _CELLS.sub("", text)
     side = math.isqrt(len(text))
     if not text:
@@ -568,6 +536,7 @@ def read(
     A training file, such as Sudoku-Extreme's, is a pool: a limit takes a seeded sample of it.
     """
     name = documents[0].name
+    refuse_larger(_larger_grid(documents[0]), name)
     left_out: set[str] = set()
 
     def usable() -> Iterator[Entry]:

@@ -256,11 +256,27 @@ def _array_form(part: Part) -> _ArrayForm | None:
     return None
 
 
-def _labels_as_digits(part: Part, form: _ArrayForm, zero: int, rows: Any) -> np.ndarray:
-    """Return the answers of some rows. A cell that is not scored counts as the puzzle's."""
-    labels = form.cells(cast(Rows, part.labels)[rows])
-    is_scored = (labels >= 0) & (labels != part.ignored)
-    return np.where(is_scored, labels - zero, form.cells(part.inputs[rows]) - form.zero)
+def _converted(part: Part, form: _ArrayForm, label_zero: int | None, blank: int) -> Part:
+    """Return a part in tokens. Among its labels, digit d was the value `label_zero` + d."""
+
+    def labels(rows: np.ndarray) -> np.ndarray:
+        cells = form.cells(rows)
+        is_scored = (cells >= 0) & (cells != part.ignored)
+        return np.where(is_scored, cells - label_zero + blank, cells)
+
+    given = part.form if isinstance(part.form, SudokuForm) else form
+    return dataclasses.replace(
+        part,
+        inputs=Converted(part.inputs, lambda rows: form.cells(rows) - form.zero + blank),
+        labels=part.labels if label_zero is None else Converted(cast(Rows, part.labels), labels),
+        form=dataclasses.replace(given, blank=blank),
+    )
+
+
+def _answers(part: Part, rows: Any) -> np.ndarray:
+    """Return the labels of some rows. A cell that is not scored counts as the puzzle's."""
+    labels = cast(Rows, part.labels)[rows]
+    return np.where((labels >= 0) & (labels != part.ignored), labels, part.inputs[rows])
 
 
 def _label_zero(part: Part, form: _ArrayForm) -> int | None:
@@ -268,43 +284,26 @@ def _label_zero(part: Part, form: _ArrayForm) -> int | None:
     if math.prod(cast(Rows, part.labels).shape[1:]) != math.prod(form.shape):
         return None
     rows = part.sample()
-    puzzles = form.cells(part.inputs[rows]) - form.zero
     for zero in (1, 0, 2, -1):
-        if are_solutions(puzzles, _labels_as_digits(part, form, zero, rows)).mean() > 0.5:
+        digits = _converted(part, form, zero, blank=0)
+        if are_solutions(digits.inputs[rows], _answers(digits, rows)).mean() > 0.5:
             return zero
     return None
 
 
-def _check_every_row(name: str, part: Part, form: _ArrayForm, label_zero: int | None) -> None:
-    for first, rows in chunks(part.inputs):
-        puzzles = form.cells(rows) - form.zero
+def _check_every_row(name: str, digits: Part, *, has_labels: bool) -> None:
+    for first, puzzles in chunks(digits.inputs):
+        answers: Any = [None] * len(puzzles)
         is_sound = are_consistent(puzzles)
-        answers: Any = [None] * len(rows)
-        if label_zero is not None:
-            answers = _labels_as_digits(part, form, label_zero, slice(first, first + len(rows)))
+        if has_labels:
+            answers = _answers(digits, slice(first, first + len(puzzles)))
             is_sound &= are_solutions(puzzles, answers)
         for row in np.flatnonzero(~is_sound):
             check_rules(puzzles[row], answers[row], f"{name}, example {first + row}")
 
 
-def _converted(part: Part, form: _ArrayForm, label_zero: int | None, blank: int) -> Part:
-    def inputs(rows: np.ndarray) -> np.ndarray:
-        return form.cells(rows) - form.zero + blank
-
-    def labels(rows: np.ndarray) -> np.ndarray:
-        cells = form.cells(rows)
-        is_scored = (cells >= 0) & (cells != part.ignored)
-        return np.where(is_scored, cells - label_zero + blank, cells)
-
-    if label_zero is not None:
-        part = dataclasses.replace(part, labels=Converted(cast(Rows, part.labels), labels))
-    given = part.form if isinstance(part.form, SudokuForm) else form
-    given = dataclasses.replace(given, blank=blank)
-    return dataclasses.replace(part, inputs=Converted(part.inputs, inputs), form=given)
-
-
-def in_tokens(data: DataSet, task: Sudoku, *, has_labels: bool) -> DataSet:
-    """Return arrays of Sudoku in the tokens of `task`, and any other data as it is.
+def in_tokens(data: DataSet, task: Sudoku, *, has_labels: bool) -> DataSet | None:
+    """Return arrays of Sudoku in the tokens of `task`, or None if the inputs are no Sudoku.
 
     Their meaning decides how they are read, since digits are within the range of the tokens too.
     """
@@ -315,7 +314,7 @@ def in_tokens(data: DataSet, task: Sudoku, *, has_labels: bool) -> DataSet:
         part = Part(part.inputs[:][None], unlabelled(1))  # one puzzle, with no axis for examples
     form = _array_form(part)
     if form is None:
-        return data
+        return None
     label_zero = _label_zero(part, form) if has_labels else None
     if has_labels and label_zero is None:
         if form.zero == 0 and form.side == 9 and data.classes is None:
@@ -323,13 +322,13 @@ def in_tokens(data: DataSet, task: Sudoku, *, has_labels: bool) -> DataSet:
                 f"{data.name}: its inputs are Sudoku in digits, but its targets do not solve them; "
                 "to read the values as tokens, ask for the task classes"
             )
-        return data
+        return data if form.zero == task.blank else None
     classes = form.side + task.blank + 1
     sudoku = dataclasses.replace(data, task=task.name, classes=classes, parts=[part])
     is_flat = form.shape == (form.side**2,)
     if is_flat and form.zero == task.blank and label_zero in (None, task.blank):
         return data if has_labels else sudoku  # with labels, `choose` says what it assumes
-    _check_every_row(data.name, part, form, label_zero)
+    _check_every_row(data.name, _converted(part, form, label_zero, blank=0), has_labels=has_labels)
     written = ("digits, with 0 for a blank", "tokens", "nano-trm's tokens")[form.zero]
     sentence = f"{data.name}: is read as {form.side}×{form.side} Sudoku in {written}."
     if isinstance(task, NanoTrmSudoku):
