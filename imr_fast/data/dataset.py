@@ -5,6 +5,7 @@ A `DataSet` is a list of `Part`s, each of which holds examples of one shape. A p
 """
 
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -41,13 +42,6 @@ def chunks(rows: Rows) -> Iterator[tuple[int, np.ndarray]]:
         yield first, rows[first : first + size]
 
 
-def row_numbers(rows: Any, count: int) -> np.ndarray:
-    """Return a slice or a list of rows as an array."""
-    if isinstance(rows, slice):
-        return np.arange(*rows.indices(count))
-    return np.asarray(rows, np.int64)
-
-
 def unlabelled(count: int) -> np.ndarray:
     """Return the labels of examples that have none."""
     return np.zeros(count, np.int8)
@@ -69,39 +63,32 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Joined:
-    """The rows of several arrays of tokens, one after the other."""
-
-    sources: Sequence[Rows]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (sum(source.shape[0] for source in self.sources), *self.sources[0].shape[1:])
-
-    def __getitem__(self, rows: Any) -> np.ndarray:
-        rows = row_numbers(rows, self.shape[0])
-        found = np.empty((len(rows), *self.shape[1:]), np.int64)
-        first = 0
-        for source in self.sources:
-            inside = (first <= rows) & (rows < first + source.shape[0])
-            found[inside] = source[rows[inside] - first]
-            first += source.shape[0]
-        return found
-
-
-@dataclass(frozen=True)
 class Converted:
     """The rows of `source`, passed through `convert` a batch at a time as they are read."""
 
     source: Rows
     convert: Callable[[np.ndarray], np.ndarray]
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return (self.source.shape[0], *self[:1].shape[1:])
 
     def __getitem__(self, rows: Any) -> np.ndarray:
         return self.convert(self.source[rows])
+
+
+def joined(sources: Sequence[Rows]) -> Rows:
+    """Return the rows of several arrays of tokens, one after the other."""
+    firsts = np.cumsum([0, *(source.shape[0] for source in sources)])
+
+    def gather(rows: np.ndarray) -> np.ndarray:
+        found = np.empty((len(rows), *sources[0].shape[1:]), np.int64)
+        for source, first, end in zip(sources, firsts, firsts[1:], strict=False):
+            inside = (first <= rows) & (rows < end)
+            found[inside] = source[rows[inside] - first]
+        return found
+
+    return Converted(np.arange(firsts[-1]), gather)
 
 
 class Ragged:

@@ -30,7 +30,7 @@ from torch.utils.data import (
 
 from imr_fast.core.noise import seeded
 from imr_fast.core.tensors import map_named, named_leaves, select_rows
-from imr_fast.data.dataset import DataSet, Part, Ragged, Rows, Tree, chunks, row_numbers, unlabelled
+from imr_fast.data.dataset import DataSet, Part, Ragged, Rows, Tree, chunks, unlabelled
 from imr_fast.errors import InputError, naming
 from imr_fast.files import replacing
 
@@ -144,7 +144,8 @@ class _Items:
         return _example(item[0], f"input {index}"), _array(item[1], f"target {index}")
 
     def __getitem__(self, rows: Any) -> Any:
-        pairs = [self.pair(index) for index in row_numbers(rows, len(self.dataset)).tolist()]
+        numbers = range(len(self.dataset))[rows] if isinstance(rows, slice) else rows
+        pairs = [self.pair(int(number)) for number in numbers]
         if not _have_one_shape(pairs):
             raise InputError(
                 "a few items of the Dataset differ in shape from the others; pass list(dataset)"
@@ -314,13 +315,19 @@ def write_array(path: Path, rows: Rows, dtype: Any = None) -> None:
 def _pick_array(
     arrays: Mapping[str, np.ndarray], usual: Sequence[str], is_named: Callable[[str], bool]
 ) -> np.ndarray | None:
-    """Return the array of a usual name, or else the only one that `is_named`."""
+    """Return the array of a usual name, or else the only one that `is_named`.
+
+    Among rivals, one number for each example, such as a rating, is neither a puzzle nor its answer.
+    """
     names = [name for name in usual if name in arrays][:1] or list(filter(is_named, arrays))
+    if len(names) > 1:
+        names = [name for name in names if arrays[name].ndim > 1]
     return arrays[names[0]] if len(names) == 1 else None
 
 
-def read_npz(path: Path, *, needs_labels: bool) -> Part:
+def read_npz(document: "Document", request: "Request") -> DataSet:
     """Read `inputs` and `targets`. Arrays called inputs.NAME make a dict of inputs."""
+    path = document.path
     try:
         with np.load(path) as file:
             arrays = dict(file)
@@ -332,11 +339,22 @@ def read_npz(path: Path, *, needs_labels: bool) -> Part:
     }
     inputs: Any = several or _pick_array(arrays, ("inputs", "x", "arr_0"), is_input_name)
     targets = _pick_array(arrays, ("targets", "y", "arr_1"), is_answer_name)
-    if inputs is None or (needs_labels and targets is None):
-        wanted = "`inputs` and `targets`" if needs_labels else "`inputs`"
+    if inputs is None or (request.needs_labels and targets is None):
+        wanted = "`inputs` and `targets`" if request.needs_labels else "`inputs`"
         raise InputError(f"{path}: needs {wanted}, and holds {', '.join(arrays) or 'nothing'}")
     with naming(path):
-        return from_arrays(inputs, targets) if needs_labels else from_inputs(inputs)
+        part = from_arrays(inputs, targets) if request.needs_labels else from_inputs(inputs)
+    return DataSet(document.name, None, None, [part])
+
+
+def read_npy(document: "Document", request: "Request") -> DataSet:
+    if request.needs_labels:
+        raise InputError(
+            f"{document.name}: is a NumPy array, and has no labels; name the folder that holds it "
+            "and its labels, or save both in a .npz"
+        )
+    array = ArrayFile(document.path)
+    return DataSet(document.name, None, None, [Part(array, unlabelled(array.shape[0]))])
 
 
 # Files of any format
@@ -345,7 +363,7 @@ MAX_LINE = 65_536
 HEAD_LINES = 1000  # that recognition looks at
 
 # How a file begins; its kind, or None if it is never read; and its description in messages.
-_BINARY_FILES: tuple[tuple[bytes, str | None, str], ...] = (
+_BEGINNINGS: tuple[tuple[bytes, str | None, str], ...] = (
     (rb"\x93NUMPY", "npy", "a NumPy array"),
     (rb"PAR1", "parquet", "a Parquet file"),
     (rb"\x89PNG|\xff\xd8\xff|GIF8|II\*\0|MM\0\*|BM.{4}\0{4}|RIFF.{4}WEBP", "picture", "a picture"),
@@ -363,9 +381,11 @@ _BINARY_FILES: tuple[tuple[bytes, str | None, str], ...] = (
     (rb"ARROW1|\xff{4}", None, "an Arrow file; save it as Parquet or CSV"),
     (rb"version https://git-lfs", None, "a Git LFS pointer; run `git lfs pull`"),
     (rb"\x80[\x02-\x05]", None, "a pickle, which is never loaded"),
+    (rb".{0,3}type \w+\s+height", None, "a map of MovingAI's, which has no start and no goal"),
 )
 _JSON = re.compile(r'\s*(\{|\[\s*([\["{]|(\d+|null)\s*[,\]]|$))')
 _XML = re.compile(r"\s*<([?!]|\w+[\s>])")
+_VALUE = re.compile(r"\S")
 _PYARROW = ("pyarrow", "pyarrow.parquet")
 _COMMENT = re.compile(r"\s*(#|//)")
 
@@ -399,7 +419,7 @@ class Document:
     def _container(self) -> tuple[str | None, str]:
         if self.content is None and self.path.is_dir():
             return "folder", "a folder"
-        for mark, kind, description in _BINARY_FILES:
+        for mark, kind, description in _BEGINNINGS:
             if re.match(mark, self.start, re.DOTALL):
                 return (kind == "zip" and self._zipped()) or (kind, description)
         content = (line for _, line in self.head if line.strip() and not _COMMENT.match(line))
@@ -460,8 +480,7 @@ class Document:
                     raise InputError(f"{self.name}, line {number}: this is not a text file")
                 if not line.isascii():
                     line = unicodedata.normalize("NFKC", line).replace("\ufeff", "")
-                if not line.startswith("```"):
-                    yield number, line
+                yield number, "" if line.startswith("```") else line
 
     @functools.cached_property
     def head(self) -> list[Line]:
@@ -490,24 +509,22 @@ class Document:
         return next(self.records(), ("", None))[1]
 
     def _json_values(self) -> Iterator[Record]:
-        lines = [line for line in self.lines(longest=None) if not _COMMENT.match(line[1])]
-        text = "\n".join(line for _, line in lines)
+        lines = ("" if _COMMENT.match(line) else line for _, line in self.lines(longest=None))
+        text = "\n".join(lines)
         decoder = json.JSONDecoder()
-        value_start = re.compile(r"\S")
-        place = previous = 0  # among the lines, and in the text
-        found = value_start.search(text)
-        while found:
-            place += text.count("\n", previous, found.start())
-            previous = found.start()
+        number = 1  # of the line on which a value starts
+        start = end = 0
+        while found := _VALUE.search(text, end):
+            number += text.count("\n", start, found.start())
+            start = found.start()
             try:
-                value, end = decoder.raw_decode(text, found.start())
+                value, end = decoder.raw_decode(text, start)
             except json.JSONDecodeError as error:
-                where = f"{self.name}, line {lines[error.lineno - 1][0]}"
+                where = f"{self.name}, line {error.lineno}"
                 raise InputError(f"{where}: this is not valid JSON ({error.msg})") from error
             except ValueError as error:  # a number of thousands of digits
                 raise InputError(f"{self.name}: this JSON cannot be read ({error})") from error
-            yield f"{self.name}, line {lines[place][0]}, JSON", value
-            found = value_start.search(text, end)
+            yield f"{self.name}, line {number}, JSON", value
 
     def _parquet_rows(self) -> Iterator[Record]:
         try:

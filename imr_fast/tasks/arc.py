@@ -13,12 +13,13 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from imr_fast.data.dataset import DataSet, Part, Puzzles, chunks, row_numbers
+from imr_fast.data.dataset import Converted, DataSet, Part, Puzzles, chunks
 from imr_fast.data.readers import Document, Request
 from imr_fast.errors import InputError, check_count, naming
 from imr_fast.files import write_text
@@ -90,10 +91,7 @@ def _augmentations(name: str, count: int, seed: int) -> list[Augmentation]:
 # Reading the JSON
 
 
-@dataclass(frozen=True)
-class Pair:
-    input: np.ndarray
-    output: np.ndarray | None
+Pair = dict[str, np.ndarray]  # as in ARC's JSON: "input", and "output" where it is known
 
 
 @dataclass(frozen=True)
@@ -148,8 +146,9 @@ def _pairs(task: Any, kind: str, solutions: Any = None) -> list[Pair]:
     pairs = []
     for number, (pair, output) in enumerate(zip(given, outputs, strict=True)):
         with naming(f"{kind}[{number}]"):
-            is_open = output is None and kind == "test"
-            pairs.append(Pair(_grid(pair.get("input")), None if is_open else _grid(output)))
+            pairs.append({"input": _grid(pair.get("input"))})
+            if output is not None or kind == "train":
+                pairs[-1]["output"] = _grid(output)
     return pairs
 
 
@@ -227,7 +226,7 @@ class Collection:
     def _pairs(self, task: ArcTask, split: str) -> list[Pair]:
         if task.subset in self.tested:
             return task.demonstrations if split == "train" else task.questions
-        solved = [pair for pair in task.questions if pair.output is not None]
+        solved = [pair for pair in task.questions if "output" in pair]
         return task.demonstrations + solved if split == "train" else []
 
     def split(self, split: str, augmentations: int = AUGMENTATIONS, seed: int = 0) -> DataSet:
@@ -235,29 +234,31 @@ class Collection:
         check_count("augmentations", augmentations, 0, MAX_AUGMENTATIONS)
         check_count("seed", seed, 0)
         variants = [Augmentation("<blank>")]
-        pairs: list[Pair] = []
-        groups = []  # for each task, each of its examples as (identifier, pair, place)
+        pairs = [self._pairs(task, split) for task in self.tasks]
         for task in self.tasks:
-            identifiers = len(variants) + np.arange(augmentations + 1)
             variants += _augmentations(task.name, augmentations, seed)
-            own = self._pairs(task, split)
-            if own:
-                identifier, place = np.meshgrid(identifiers, range(len(own)), indexing="ij")
-                groups.append(np.stack([identifier, place + len(pairs), place], -1).reshape(-1, 3))
-                pairs += own
-        identifiers, pair_numbers, places = np.concatenate(groups).T
+        # Each variant of a task has an example for each of the task's pairs.
+        sizes = np.array([len(own) for own in pairs])
+        examples = sizes.repeat(augmentations + 1)
+        identifiers = np.arange(1, len(variants)).repeat(examples)
+        places = np.concatenate(list(map(np.arange, examples)))
         # As upstream does, training moves all but one of a puzzle's examples about the canvas.
         corners = np.random.default_rng(seed).random((len(places), 2))
         corners[(places == 0) | (split != "train")] = 0
-        inputs, labels = [
-            _Canvases(pairs, variants, pair_numbers, identifiers, corners, of_outputs=of_outputs)
-            for of_outputs in (False, True)
-        ]
+
+        def draw(role: str, rows: np.ndarray) -> np.ndarray:
+            """Draw examples only when they are read, since all of ARC would take 7 GB."""
+            canvases = np.zeros((len(rows), SIDE, SIDE), np.uint8)
+            for canvas, row in zip(canvases, rows, strict=True):
+                pair = pairs[(identifiers[row] - 1) // (augmentations + 1)][places[row]]
+                _draw(canvas, pair, role, variants[identifiers[row]], corners[row])
+            return canvases.reshape(-1, SIDE * SIDE)
+
         names = [variant.name for variant in variants]
         part = Part(
-            inputs,
-            labels,
-            groups=np.cumsum([0, *map(len, groups)]),
+            Converted(np.arange(len(places)), partial(draw, "input")),
+            Converted(np.arange(len(places)), partial(draw, "output")),
+            groups=np.cumsum([0, *sizes[sizes > 0]]) * (augmentations + 1),
             ignored=0,
             puzzles=Puzzles(identifiers, places, None, len(names), names),
         )
@@ -265,53 +266,24 @@ class Collection:
 
     def write_questions(self, root: Path) -> None:
         """Write test_puzzles.json, from which TRM's evaluator scores a token folder."""
-
-        def plain(pairs: list[Pair]) -> list[dict[str, Any]]:
-            grids = [{"input": pair.input, "output": pair.output} for pair in pairs]
-            return [{k: v.tolist() for k, v in each.items() if v is not None} for each in grids]
-
         tested = {
-            task.name: {"train": plain(task.demonstrations), "test": plain(task.questions)}
+            task.name: {"train": task.demonstrations, "test": task.questions}
             for task in self.tasks
             if task.subset in self.tested
         }
-        write_text(root / "test_puzzles.json", json.dumps(tested))
+        write_text(root / "test_puzzles.json", json.dumps(tested, default=np.ndarray.tolist))
 
 
-@dataclass(frozen=True)
-class _Canvases:
-    """The examples' inputs or outputs, drawn when they are read: all of ARC would take 7 GB."""
-
-    pairs: Sequence[Pair]
-    variants: Sequence[Augmentation]
-    pair_numbers: np.ndarray  # for each example, as are the next two
-    identifiers: np.ndarray
-    corners: np.ndarray  # (N, 2) shares of the room that the pair leaves on the canvas
-    of_outputs: bool
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self.identifiers), SIDE * SIDE)
-
-    def __getitem__(self, rows: Any) -> np.ndarray:
-        rows = row_numbers(rows, len(self.identifiers))
-        canvases = np.zeros((len(rows), SIDE, SIDE), np.uint8)
-        for canvas, row in zip(canvases, rows, strict=True):
-            pair = self.pairs[self.pair_numbers[row]]
-            variant = self.variants[self.identifiers[row]]
-            grids = [
-                variant.applied(grid) for grid in (pair.input, pair.output) if grid is not None
-            ]
-            if self.of_outputs and pair.output is None:
-                continue
-            room = SIDE + 1 - np.maximum(grids[0].shape, grids[-1].shape)
-            top, left = (self.corners[row] * room).astype(int)
-            grid = grids[-1] if self.of_outputs else grids[0]
-            bottom, right = top + len(grid), left + grid.shape[1]
-            canvas[top : bottom + 1, left:right] = END
-            canvas[top:bottom, left : right + 1] = END
-            canvas[top:bottom, left:right] = grid + FIRST_COLOUR
-        return canvases.reshape(len(rows), -1)
+def _draw(canvas: np.ndarray, pair: Pair, role: str, variant: Augmentation, corner: Any) -> None:
+    """Draw a pair's input or output. `corner` is a share of the room that both leave, by axis."""
+    grids = {name: variant.applied(grid) for name, grid in pair.items()}
+    if role in grids:
+        room = SIDE + 1 - np.max([grid.shape for grid in grids.values()], 0)
+        top, left = (corner * room).astype(int)
+        bottom, right = np.add((top, left), grids[role].shape)
+        canvas[top : bottom + 1, left:right] = END
+        canvas[top:bottom, left : right + 1] = END
+        canvas[top:bottom, left:right] = grids[role] + FIRST_COLOUR
 
 
 def read_arc(document: Document, request: Request) -> DataSet:
@@ -319,7 +291,7 @@ def read_arc(document: Document, request: Request) -> DataSet:
     collection = Collection.read(document)
     if request.needs_labels and request.split != "train":
         for task in collection.tasks:
-            if task.subset in collection.tested and any(q.output is None for q in task.questions):
+            if task.subset in collection.tested and any("output" not in q for q in task.questions):
                 raise InputError(
                     f"{document.name}: the ARC task {task.name} has no solution to score by; put "
                     "the file of solutions beside its challenges, or else train with --no-evaluate "
@@ -350,26 +322,21 @@ def submission(
     part = data.parts[0]
     check_submission(data)
     assert part.puzzles is not None
-    votes: dict[str, Any] = collections.defaultdict(
-        lambda: collections.defaultdict(collections.Counter)
-    )
+    votes: dict[tuple[str, int], collections.Counter[str]] = {}  # by task and question
     for first, inputs in chunks(part.inputs):
         for row, x in enumerate(inputs, first):
             variant = Augmentation.named(part.puzzles.names[part.puzzles.identifiers[row]])
-            counter = votes[variant.puzzle][int(part.puzzles.places[row])]
+            question = variant.puzzle, int(part.puzzles.places[row])
+            counter = votes.setdefault(question, collections.Counter())
             prediction = predictions[row]
             grid = [] if prediction is None else variant.undone(np.asarray(prediction), x).tolist()
             if grid and grid[0]:
                 counter[json.dumps(grid)] += 1
-
-    def attempts(counter: collections.Counter[str]) -> dict[str, list[list[int]]]:
+    attempts: dict[str, list[dict[str, list[list[int]]]]] = {}
+    for (name, _), counter in sorted(votes.items()):
         best = [json.loads(grid) for grid, _ in counter.most_common(2)] or [[[0]]]
-        return {"attempt_1": best[0], "attempt_2": best[-1]}
-
-    return {
-        name: [attempts(questions[place]) for place in sorted(questions)]
-        for name, questions in votes.items()
-    }
+        attempts.setdefault(name, []).append({"attempt_1": best[0], "attempt_2": best[-1]})
+    return attempts
 
 
 def check_submission(data: DataSet) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from imr_fast.data.dataset import DataSet, Part, unlabelled
-from imr_fast.data.readers import ArrayFile, Document, Request, read_npz
+from imr_fast.data.dataset import DataSet
+from imr_fast.data.readers import Document, Request, read_npy, read_npz
 from imr_fast.errors import InputError
 from imr_fast.tasks import arc, tokens
 from imr_fast.tasks import prefix_sums as sums
@@ -43,21 +43,6 @@ def _is(kind: str) -> Callable[[Document], bool]:
     return lambda document: document.kind == kind
 
 
-def _read_npz(document: Document, request: Request) -> DataSet:
-    part = read_npz(document.path, needs_labels=request.needs_labels)
-    return DataSet(document.name, None, None, [part])
-
-
-def _read_npy(document: Document, request: Request) -> DataSet:
-    if request.needs_labels:
-        raise InputError(
-            f"{document.name}: is a NumPy array, and has no labels; name the folder that holds it "
-            "and its labels, or save both in a .npz"
-        )
-    array = ArrayFile(document.path)
-    return DataSet(document.name, None, None, [Part(array, unlabelled(array.shape[0]))])
-
-
 def _is_maze_table(document: Document) -> bool:
     return mazes.is_table(document) and not arc.is_arc(document)  # whose grids may be of 0 and 1
 
@@ -71,7 +56,7 @@ def _mazes(title: str, claims: Callable[[Document], bool], entries: Callable) ->
 
 
 ARC_JSON = Format("ARC's JSON", ARC, arc.is_arc, _single(arc.read_arc))
-NPY = Format("a NumPy array", ANY, _is("npy"), _single(_read_npy))
+NPY = Format("a NumPy array", ANY, _is("npy"), _single(read_npy))
 FORMATS = (
     _sudoku("Sudoku as text or CSV", sudoku.is_text, sudoku.from_text),
     _sudoku("Sudoku in JSON or Parquet", sudoku.is_records, sudoku.from_records),
@@ -79,12 +64,11 @@ FORMATS = (
     _mazes("a maze drawn in text", mazes.is_drawing, mazes.from_drawings),
     _mazes("a table of mazes", _is_maze_table, mazes.from_table),
     _mazes("a picture of a maze", _is("picture"), mazes.from_picture),
-    Format("a map of MovingAI's", MAZES, mazes.is_map, mazes.refuse_map),
     Format("a folder of maze images", ANY, mazes.is_image_folder, mazes.read_images),
     ARC_JSON,
     Format("easy-to-hard's prefix sums", PREFIX_SUMS, sums.has_files, _single(sums.read_files)),
     Format("a token folder", ANY, tokens.is_token_folder, _single(tokens.read_tokens)),
-    Format("a .npz of arrays", ANY, _is("npz"), _single(_read_npz)),
+    Format("a .npz of arrays", ANY, _is("npz"), _single(read_npz)),
     NPY,
 )
 # For `solve`, once the model has told what a bare array must be.
@@ -117,7 +101,7 @@ def recognise(document: Document, subject: str | None = None) -> Format:
     if document.kind in (None, "zip"):
         raise InputError(f"{document.name}: this is {document.description}")
     wanted = [each for each in FORMATS if subject is None or each.subject in (subject, ANY)]
-    titles = "; ".join(each.title for each in wanted if each.read is not mazes.refuse_map)
+    titles = "; ".join(each.title for each in wanted)
     raise InputError(
         f"{document.name}: is {_what_is_seen(document)}, which is in none of the formats that are "
         f"read{f' for {subject}' if subject else ''}: {titles}"

@@ -12,7 +12,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -172,12 +172,12 @@ def _is_arc(document: Document) -> bool:
     return arc.is_arc(document) and formats.claims_of(document) == [formats.ARC_JSON]
 
 
-def _splits(document: Document) -> tuple[str, ...]:
+def _splits(document: Document) -> dict[str, list[Path]]:
+    """Return the paths that hold each split. ARC's JSON holds both of its own."""
     if _is_arc(document):
-        return "train", "test"
-    if document.kind != "folder":
-        return ()
-    return tuple(split for split in SPLITS if _split_in(document.path, split))
+        return {"train": [document.path], "test": [document.path]}
+    found = {split: _split_in(document.path, split) for split in SPLITS}
+    return {split: paths for split, paths in found.items() if paths}
 
 
 def splits_of(source: Source) -> tuple[str, ...]:
@@ -185,7 +185,7 @@ def splits_of(source: Source) -> tuple[str, ...]:
     if named := as_name(source):
         return _FIXED_SPLITS.get(named[0], SPLITS)
     path = place_of(source)
-    return _splits(Document.open(path)) if path.is_file() or path.is_dir() else ()
+    return tuple(_splits(Document.open(path))) if path.is_file() or path.is_dir() else ()
 
 
 def files_of(root: Path) -> list[Path]:
@@ -202,7 +202,7 @@ def files_of(root: Path) -> list[Path]:
     ]
 
 
-def _check_split(source: Source, split: str, splits: tuple[str, ...]) -> None:
+def _check_split(source: Source, split: str, splits: Collection[str]) -> None:
     if splits and split not in splits:
         raise InputError(f"{source}: has no {split} split, only {' and '.join(splits)}")
 
@@ -212,9 +212,9 @@ def _documents(source: Source, split: str) -> list[Document]:
     document = Document.open(place_of(source))
     splits = _splits(document)
     _check_split(source, split, splits)
-    if not splits or _is_arc(document):
+    paths = splits.get(split, [document.path])
+    if paths == [document.path]:
         return [document]
-    paths = _split_in(document.path, split)
     if len({(_SHARD.sub("", path.stem), path.suffix) for path in paths if path.is_file()}) > 1:
         raise InputError(
             f"{source}: has several {split} files ({', '.join(path.name for path in paths)}); "
@@ -498,6 +498,9 @@ class Puzzle:
 
 
 class MazePuzzle(Puzzle):
+    def drawing(self, prediction: np.ndarray) -> str:
+        return self.text(prediction)
+
     def png(self, prediction: np.ndarray) -> bytes:
         return self.form.png(self.x, prediction)
 

@@ -11,7 +11,7 @@ from typing import cast
 
 import numpy as np
 
-from imr_fast.data.dataset import DataSet, Joined, Part, Puzzles, Rows, chunks, unlabelled
+from imr_fast.data.dataset import DataSet, Part, Puzzles, Rows, chunks, joined, unlabelled
 from imr_fast.data.readers import ArrayFile, Document, Request, check_values, write_array
 from imr_fast.errors import InputError, check_count
 from imr_fast.files import read_json, write_text
@@ -118,7 +118,7 @@ def _read_set(folder: Path, name: str, facts: _Facts, *, needs_labels: bool) -> 
     return Part(inputs, labels, groups=groups, ignored=facts.ignored, puzzles=puzzles)
 
 
-def _joined(sets: dict[str, Part]) -> Part:
+def _one_part(sets: dict[str, Part]) -> Part:
     parts = list(sets.values())
     sizes = [len(part) for part in parts]
     if len({part.inputs.shape[1] for part in parts}) > 1:
@@ -137,25 +137,33 @@ def _joined(sets: dict[str, Part]) -> Part:
     firsts = np.cumsum([0, *sizes[:-1]])
     ends = [part.bounds[1:] + first for part, first in zip(parts, firsts, strict=True)]
     return Part(
-        Joined([part.inputs for part in parts]),
-        Joined([cast(Rows, part.labels) for part in parts]),
+        joined([part.inputs for part in parts]),
+        joined([cast(Rows, part.labels) for part in parts]),
         groups=np.concatenate([[0], *ends]),
         ignored=parts[0].ignored,
         puzzles=puzzles,
     )
 
 
-def _check_labels(part: Part, tokens: int, path: Path) -> None:
+def _check_tokens(part: Part, tokens: int, stem: Path, *, needs_labels: bool) -> None:
+    def is_token(values: np.ndarray) -> np.ndarray:
+        return (values >= 0) & (values < tokens)
+
     def is_ignored(labels: np.ndarray) -> np.ndarray:
         return (labels == part.ignored) | (labels == TORCH_IGNORED)
 
-    labels = cast(Rows, part.labels)
     expected = f"a token from 0 to {tokens - 1}"
-    check_values(labels, path, lambda v: (v >= 0) & (v < tokens) | is_ignored(v), expected)
+    check_values(part.inputs, f"{stem}__inputs.npy", is_token, expected)
+    if not needs_labels:
+        return
+    labels = cast(Rows, part.labels)
+    check_values(labels, f"{stem}__labels.npy", lambda v: is_token(v) | is_ignored(v), expected)
     for first, chunk in chunks(labels):
         has_none = is_ignored(chunk).all(1)
         if has_none.any():
-            raise InputError(f"{path}: example {first + has_none.argmax()} has no label")
+            raise InputError(
+                f"{stem}__labels.npy: example {first + has_none.argmax()} has no label"
+            )
 
 
 def read_tokens(document: Document, request: Request) -> DataSet:
@@ -165,16 +173,12 @@ def read_tokens(document: Document, request: Request) -> DataSet:
     if request.needs_labels or (folder / "dataset.json").exists():
         facts = _Facts.read(folder / "dataset.json")
     sets = {n: _read_set(folder, n, facts, needs_labels=request.needs_labels) for n in facts.sets}
-    part = _joined(sets) if len(sets) > 1 else sets[facts.sets[0]]
+    part = _one_part(sets) if len(sets) > 1 else sets[facts.sets[0]]
     part = request.first_of(part)
-    if (tokens := facts.tokens) is not None:
-        stem = "+".join(sets)
-        path = folder / f"{stem}__inputs.npy"
-        expected = f"a token from 0 to {tokens - 1}"
-        check_values(part.inputs, path, lambda v: (v >= 0) & (v < tokens), expected)
-        if request.needs_labels:
-            _check_labels(part, tokens, folder / f"{stem}__labels.npy")
-    return DataSet(document.name, None, tokens, [part])
+    if facts.tokens is not None:
+        stem = folder / "+".join(sets)
+        _check_tokens(part, facts.tokens, stem, needs_labels=request.needs_labels)
+    return DataSet(document.name, None, facts.tokens, [part])
 
 
 def _write_set(part: Part, folder: Path, name: str) -> int:

@@ -289,7 +289,8 @@ def models():
 
 
 def test_every_format_is_among_the_files():
-    assert {title for title, _ in FILES.values()} == {each.title for each in formats.FORMATS}
+    read = {title for title, _ in FILES.values()} - {"a map of MovingAI's"}
+    assert read == {each.title for each in formats.FORMATS}
 
 
 @pytest.mark.parametrize("file", FILES, ids=" as ".join)

@@ -72,6 +72,7 @@ def test_the_column_whose_content_fits_holds_the_answers(command):
         ("", "550e8400-e29b-41d4-a716-446655440000,{a},{p}"),
         ("note,puzzle,solution", '"two\nlines, and a comma",{p},{a}'),
         ("puzzle,solution", '"{lines}",{a}'),
+        ("grid,question,solution", "010" * 27 + ",{p},{a}"),
     ],
 )
 @pytest.mark.parametrize("suffix", ["csv", "json"])
@@ -368,3 +369,27 @@ def test_a_column_that_at_first_equals_the_answers_is_not_taken_for_them(command
     table = [",".join(rows[0]), *(",".join(row.values()) for row in rows)]
     Path("file").write_text("\n".join(table if suffix == "csv" else map(json.dumps, rows)))
     assert np.array_equal(exported(command, "file")[1], ANSWERS + 1)
+
+
+@pytest.mark.parametrize("column", [list, lambda cells: dict(enumerate(cells))])
+def test_mazes_in_the_columns_of_one_json_object(command, column):
+    rows = list(csv.DictReader((FILES / "maze-csv/data/test.csv").read_text().splitlines()))
+    columns = {name: column(row[name] for row in rows) for name in ("question", "answer")}
+    Path("file").write_text(json.dumps(columns))
+    assert np.array_equal(exported(command, "file"), exported(command, FILES / "maze-csv/data"))
+
+
+def test_a_rating_called_labels_does_not_compete_with_the_solutions(command):
+    np.savez("set.npz", puzzles=PUZZLES, labels=np.arange(len(PUZZLES)), solutions=ANSWERS)
+    assert np.array_equal(exported(command, "set.npz")[1], ANSWERS + 1)
+
+
+def test_a_date_above_the_puzzles_is_no_row(command):
+    Path("file").write_text(f"2024.03.05\n{PAIRS[0][0]}")
+    assert len(solved(command, "sudoku-small", "file", "--depth", 1)) == 1
+
+
+@pytest.mark.parametrize("text", [json.dumps({"inputs": [1, 2, 2] * 300}), "122" * 300])
+def test_the_digits_of_another_grid_get_no_sudoku_error(command, text):
+    Path("file").write_text(text)
+    assert "Sudoku" not in command("solve", "dt-maze-small", "file", status=2)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -61,21 +61,15 @@ _PALETTE = np.array(
 )
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A maze, with the cells of the path that its file draws, both ends included."""
+class Entry(NamedTuple):
+    """A maze as (rows, columns) tokens, with the path that its file draws."""
 
     where: str
-    maze: Maze
-    path: np.ndarray
+    tokens: np.ndarray
 
 
-def _entry(where: str, tokens: np.ndarray) -> Entry:
-    with naming(where):
-        check_count("a maze's side", max(tokens.shape), 1, MAX_SIZE + 2)
-        plain = with_ends_at_gaps(np.where(tokens == PATH, OPEN, tokens))
-        maze = from_tokens(plain)
-    return Entry(where, maze, ((tokens == PATH) & maze.open) | (plain >= START))
+def _unsolved(tokens: np.ndarray) -> np.ndarray:
+    return np.where(tokens == PATH, np.uint8(OPEN), tokens)
 
 
 def to_text(maze: Maze, path: np.ndarray | None = None) -> str:
@@ -141,7 +135,7 @@ def _joined(line: str) -> str:
 
 def is_drawing(document: Document) -> bool:
     """Tell whether the first lines draw a maze: rows of walls with an end, or a lattice."""
-    if document.kind != "text" or is_table(document) or is_map(document):
+    if document.kind != "text" or is_table(document):
         return False
     lines = [line for block in _blocks(document.head) for _, line in block]
     for line, below in itertools.pairwise(lines):
@@ -213,20 +207,7 @@ def from_drawings(document: Document) -> Iterator[Entry]:
         rows = [place for place, (_, line) in enumerate(block) if not _is_title(line, width)]
         if rows:
             block = block[rows[0] : rows[-1] + 1]
-            yield _entry(f"{document.name}, line {block[0][0]}", _grid(block, document.name))
-
-
-def is_map(document: Document) -> bool:
-    """Tell whether this is a map in MovingAI's layout."""
-    words = [line.split()[:1] for _, line in document.head[:4]] if document.kind == "text" else []
-    return words[:1] == [["type"]] and words[3:] == [["map"]]
-
-
-def refuse_map(documents: list[Document], request: Request) -> DataSet:
-    raise InputError(
-        f"{documents[0].name}: is a map of MovingAI's, which has no start and no goal; draw it "
-        "with # for a wall, S for the start and G for the goal"
-    )
+            yield Entry(f"{document.name}, line {block[0][0]}", _grid(block, document.name))
 
 
 # Tables, where a field holds a maze's rows one after the other
@@ -235,6 +216,8 @@ def refuse_map(documents: list[Document], request: Request) -> DataSet:
 def _field_rows(value: Any) -> list[str] | None:
     """Return the rows of a field that holds a maze: as one square run of cells, or as lines."""
     if isinstance(value, list) and value and all(isinstance(row, str | list) for row in value):
+        if all("S" in row and len(row) >= 9 for row in value):  # these are mazes, and no rows
+            return None
         value = "\n".join(_in_our_symbols(["".join(map(str, row)) for row in value]))
     if not isinstance(value, str) or len(value) < 9 or "#" not in value:
         return None
@@ -265,15 +248,20 @@ def _table_records(document: Document) -> Iterator[Record]:
             yield where, dict(enumerate(fields))
 
 
-def _mazes_in(value: Any) -> Iterator[list[list[str]]]:
-    """Yield the fields that hold a maze, for each record within a value."""
+def _mazes_in(value: Any) -> list[list[list[str]]]:
+    """Return the mazes within a value: for each, the rows of all fields that hold it."""
     if rows := _field_rows(value):
-        yield [rows]
-    elif isinstance(value, dict) and any(map(_field_rows, value.values())):
-        yield list(filter(None, map(_field_rows, value.values())))
-    elif isinstance(value, list | dict):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _mazes_in(part)
+        return [[rows]]
+    if not isinstance(value, list | dict):
+        return []
+    parts = value.values() if isinstance(value, dict) else value
+    columns = list(filter(None, map(_mazes_in, parts)))
+    if isinstance(value, dict) and len(set(map(len, columns))) == 1:
+        # Fields belong together if one draws the paths that another lacks, or if they are alike.
+        firsts = {"".join(column[0][0]) for column in columns}
+        if len(firsts) == 1 or len({PATH in map(_TOKENS.get, first) for first in firsts}) > 1:
+            return [list(itertools.chain(*fields)) for fields in zip(*columns, strict=True)]
+    return list(itertools.chain(*columns))
 
 
 def is_table(document: Document) -> bool:
@@ -295,22 +283,23 @@ def from_table(document: Document) -> Iterator[Entry]:
     """Read each record's maze. Of two fields with the same walls, one may draw the path."""
     records = _table_records(document) if document.kind == "text" else document.records()
     for where, record in records:
-        found = list(_mazes_in(record))
+        found = _mazes_in(record)
         if not found:
             raise InputError(f"{where}: holds no maze")
         for fields in found:
-            entries = [_field_entry(where, rows) for rows in fields]
-            if len({to_text(entry.maze) for entry in entries}) > 1:
+            grids = [_field_grid(where, rows) for rows in fields]
+            solved = max(grids, key=lambda grid: (grid == PATH).sum())
+            if not all(np.array_equal(_unsolved(grid), _unsolved(solved)) for grid in grids):
                 raise InputError(f"{where}: its fields hold different mazes")
-            yield max(entries, key=lambda entry: entry.path.sum())
+            yield Entry(where, solved)
 
 
-def _field_entry(where: str, rows: list[str]) -> Entry:
+def _field_grid(where: str, rows: list[str]) -> np.ndarray:
     tokens = [_tokens(row, where) for row in rows]
     if len(set(map(len, rows))) > 1:
         cells = sum(map(len, rows))
         raise InputError(f"{where}: wrong length: {cells} cells make no square, or no equal rows")
-    return _entry(where, np.array(tokens, np.uint8))
+    return np.array(tokens, np.uint8)
 
 
 # Pictures and arrays
@@ -318,7 +307,7 @@ def _field_entry(where: str, rows: list[str]) -> Entry:
 
 def from_picture(document: Document) -> Iterator[Entry]:
     with document.binary() as file:
-        yield _entry(document.name, to_tokens(pictures.from_file(file.read(), document.name)))
+        yield Entry(document.name, to_tokens(pictures.from_file(file.read(), document.name)))
 
 
 def from_array(document: Document) -> Iterator[Entry]:
@@ -341,7 +330,7 @@ def from_array(document: Document) -> Iterator[Entry]:
                 tokens = np.where(tokens == tokens.flat[0], WALL, OPEN)
             if (tokens.ndim == 1 and not is_flat) or not np.isin(tokens, range(TOKENS)).all():
                 raise InputError("a grid of 1 (wall), 2 (open), 3 (start) and 4 (goal) is expected")
-        yield _entry(where, tokens.reshape(math.isqrt(tokens.size), -1) if is_flat else tokens)
+        yield Entry(where, tokens.reshape(math.isqrt(tokens.size), -1) if is_flat else tokens)
 
 
 def _image_tokens(image: np.ndarray) -> np.ndarray:
@@ -370,9 +359,6 @@ class MazeForm(Form):
     def text(self, x: np.ndarray, prediction: np.ndarray | None = None) -> str:
         return to_text(self.maze(x), None if prediction is None else self._path(prediction))
 
-    def drawing(self, x: np.ndarray, prediction: np.ndarray) -> str:
-        return self.text(x, prediction)
-
     def png(self, x: np.ndarray, prediction: np.ndarray) -> bytes:
         from PIL import Image
 
@@ -392,14 +378,18 @@ class MazeForm(Form):
         return tokens.reshape(math.isqrt(len(tokens)), -1)[: self.shape[0], : self.shape[1]]
 
 
-def _label(entry: Entry) -> np.ndarray:
-    maze = entry.maze
-    if distances(entry.path, maze.start)[maze.goal] < 0:
-        raise InputError(
-            f"{entry.where}: the maze has no path drawn from its start to its goal, to train on or "
-            "to score by"
-        )
-    return to_tokens(maze, entry.path)
+def _checked(entry: Entry, *, needs_path: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return a maze's tokens without its path, and with it."""
+    with naming(entry.where):
+        check_count("a maze's side", max(entry.tokens.shape), 1, MAX_SIZE + 2)
+        plain = with_ends_at_gaps(_unsolved(entry.tokens))
+        maze = from_tokens(plain)
+        path = ((entry.tokens == PATH) & maze.open) | (plain >= START)
+        if needs_path and distances(path, maze.start)[maze.goal] < 0:
+            raise InputError(
+                "the maze has no path drawn from its start to its goal, to train on or to score by"
+            )
+    return to_tokens(maze), to_tokens(maze, path)
 
 
 def read(
@@ -407,16 +397,12 @@ def read(
 ) -> DataSet:
     """Read the mazes of some files as (N, rows, columns) tokens, which no model takes yet."""
     entries = itertools.chain.from_iterable(map(entries_of, documents))
+    wanted = itertools.islice(entries, request.enough)
     parts = []
-    for shape, run in itertools.groupby(
-        itertools.islice(entries, request.enough), lambda entry: entry.maze.open.shape
-    ):
-        same = list(run)
-        inputs = np.stack([to_tokens(entry.maze) for entry in same])
-        labels = (
-            np.stack(list(map(_label, same))) if request.needs_labels else unlabelled(len(same))
-        )
-        parts.append(Part(inputs, labels, form=MazeForm(shape)))
+    for shape, run in itertools.groupby(wanted, lambda entry: entry.tokens.shape):
+        pairs = np.array([_checked(entry, needs_path=request.needs_labels) for entry in run])
+        labels = pairs[:, 1] if request.needs_labels else unlabelled(len(pairs))
+        parts.append(Part(pairs[:, 0], labels, form=MazeForm(shape)))
     if not parts:
         raise InputError(f"{documents[0].name}: holds no maze")
     return DataSet(documents[0].name, MazeTokens.name, TOKENS, parts)

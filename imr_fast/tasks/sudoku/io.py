@@ -74,6 +74,11 @@ def _is_grid(text: str) -> bool:
     return len(text) in LENGTHS and bool(re.fullmatch(f"[0-{side}._]+", text))
 
 
+def _speaks_for_sudoku(text: str) -> bool:
+    """Tell a Sudoku, even a damaged 9×9 one, from the digits of any other grid."""
+    return _resembles_grid(text) and (_is_grid(text) or 60 <= len(text) <= 100)
+
+
 def _solves(answer: str, puzzle: str) -> bool:
     """Tell whether `answer` is a full grid that keeps the givens of a puzzle with blanks."""
     if len(answer) != len(puzzle) or answer == puzzle or not re.fullmatch("[1-9]+", answer):
@@ -88,12 +93,13 @@ def _pick_columns(texts: Sequence[str], names: Sequence[str]) -> tuple[int | Non
     grids = [place for place, text in enumerate(texts) if _resembles_grid(text)]
     named = [place for place, name in enumerate(names) if is_input_name(name)]
 
-    def rank(place: int) -> tuple[bool, ...]:
+    def rank(place: int) -> tuple[int, ...]:
         text = texts[place]
         has_blank = any(blank in text for blank in "0._")
         is_named = place in named
+        digits = min(len(set(text)), 3)  # a mask of the givens has only two
         may_be_puzzle = place in grids and (has_blank or is_named or not named)
-        return may_be_puzzle, is_named, has_blank, _is_long_grid(text), _is_grid(text)
+        return may_be_puzzle, is_named, has_blank, _is_long_grid(text), _is_grid(text), digits
 
     puzzle = max([*named, *grids], key=rank, default=None)
     if puzzle is None:
@@ -204,9 +210,9 @@ def _grid_row(fields: list[str]) -> str | None:
 
 
 def _content(document: Document) -> Iterator[Line]:
-    """Yield the lines without comments, a count of the puzzles, and an .sdk file's other parts."""
+    """Yield the lines without comments, a leading count or date, and an .sdk's other parts."""
     lines = document.table_lines()
-    if re.match(rf"\d{{1,8}}\n{_WHOLE_GRID}", "\n".join(line for _, line in document.head[:2])):
+    if re.match(rf"[\d.]{{1,10}}\n{_WHOLE_GRID}", "\n".join(line for _, line in document.head[:2])):
         next(lines)
     is_sdk = is_other_part = False
     for number, line in lines:
@@ -276,8 +282,7 @@ def is_text(document: Document) -> bool:
         with contextlib.suppress(InputError):
             fields, _ = _fields(line[:1000])
             for field in (_cell_by_cell(fields, LENGTHS) or "", *fields):
-                is_puzzle = _resembles_grid(field) and (_is_grid(field) or len(field) >= 60)
-                if is_puzzle or _SCIENTIFIC.fullmatch(field):
+                if _speaks_for_sudoku(field) or _SCIENTIFIC.fullmatch(field):
                     return True
             row = _grid_row(fields) or ""
             if len(row) in BOXES and re.search("[1-9]", row):
@@ -412,8 +417,10 @@ def is_records(document: Document) -> bool:
     if document.kind not in ("json", "parquet"):
         return False
     for place, text in _grids(document.first_record, ""):
-        is_named_cell = re.search(r"(sudoku|puzzle)s?'\](\[\d+\])+$", place) and text.isdigit()
-        if is_named_cell or _grid_text(text):
+        is_named = re.search(r"(sudoku|puzzle)s?'\](\[\d+\])*$", place)
+        is_cell = text.isdigit() and place[-2:-1].isdigit()  # of a list that makes no grid
+        is_damaged = is_named and (is_cell or _grid_text(text))
+        if is_damaged or _speaks_for_sudoku(text.replace(",", "")):
             # ARC's grids are digits too, so in its layout only the rules can speak for Sudoku.
             is_sound = len(text) == 81 and len(set(text)) > 8 and are_consistent(_digits([text]))[0]
             return bool(is_sound) or not is_arc(document)

@@ -339,60 +339,11 @@ def in_tokens(data: DataSet, task: Sudoku, *, has_labels: bool) -> DataSet | Non
 # The generator
 
 
-class _Board:
-    """The digits that each unit still lacks, as bit masks."""
-
-    def __init__(self, side: int) -> None:
-        self.units = _units_of_cells(side)
-        self.lacking = [(1 << side) - 1] * (3 * side)
-
-    def options(self, cell: int) -> int:
-        row, column, box = self.units[cell]
-        return self.lacking[row] & self.lacking[column] & self.lacking[box]
-
-    def toggle(self, cell: int, bit: int) -> None:
-        for unit in self.units[cell]:
-            self.lacking[unit] ^= bit
-
-    def complete(self, blanks: list[int], rng: random.Random) -> dict[int, int] | None:
-        """Return a random way to fill the blanks, or None. The board is left as it was."""
-        if not blanks:
-            return {}
-        cell = blanks[0]
-        fewest = math.inf
-        for blank in blanks:
-            count = self.options(blank).bit_count()
-            if count < fewest:
-                cell, fewest = blank, count
-                if count <= 1:
-                    break
-        bits = list(_bits_of(self.options(cell)))
-        rng.shuffle(bits)
-        others = [blank for blank in blanks if blank != cell]
-        for bit in bits:
-            self.toggle(cell, bit)
-            filled = self.complete(others, rng)
-            self.toggle(cell, bit)
-            if filled is not None:
-                return filled | {cell: bit}
-        return None
-
-
-@functools.cache
-def _units_of_cells(side: int) -> list[tuple[int, ...]]:
-    return [tuple(np.nonzero(units(side) == cell)[0].tolist()) for cell in range(side * side)]
-
-
-@functools.cache
-def _bits_of(mask: int) -> tuple[int, ...]:
-    return tuple(1 << digit for digit in range(9) if mask >> digit & 1)
-
-
 class _ExactCover:
-    """Sudoku as an exact cover, which tells quickly whether a puzzle can be completed.
+    """Sudoku as an exact cover, which quickly completes a grid, or tells that it cannot.
 
     A set of candidates is an integer, with the bit cell * side + digit - 1 for each. A rule is a
-    set of candidates of which a solution has exactly one.
+    set of candidates of which a solution has exactly one. The first rules are those of the cells.
     """
 
     def __init__(self, side: int) -> None:
@@ -405,6 +356,25 @@ class _ExactCover:
         for number in range(side**3):
             rivals = functools.reduce(operator.or_, (r for r in self.rules if r >> number & 1))
             self.possible_beside.append(self.everything ^ rivals | 1 << number)
+
+    def complete(self, possible: int, blanks: list[int], rng: random.Random) -> int | None:
+        """Fill the blanks at random from the `possible` candidates. Return those left, or None."""
+        if not blanks:
+            return possible
+        cell, fewest = blanks[0], self.side
+        for blank in blanks:
+            count = (possible & self.rules[blank]).bit_count()
+            if count < fewest:
+                cell, fewest = blank, count
+                if count <= 1:
+                    break
+        numbers = [n for n in range(cell * self.side, (cell + 1) * self.side) if possible >> n & 1]
+        rng.shuffle(numbers)
+        others = [blank for blank in blanks if blank != cell]
+        for number in numbers:
+            if solution := self.complete(possible & self.possible_beside[number], others, rng):
+                return solution
+        return None
 
     def is_forced(self, digits: dict[int, int], cell: int) -> bool:
         """Tell whether the other digits force this cell's: no solution has another one there."""
@@ -456,12 +426,14 @@ def generate(side: int, givens: int | None, seed: str) -> tuple[np.ndarray, np.n
             f"for {side}×{side}, not {givens}"
         )
     rng = random.Random(seed)
+    cover = _exact_cover(side)
     while True:
-        solution = _Board(side).complete(cells, rng) or {}
-        answer = np.array([solution[cell].bit_length() for cell in cells], np.uint8)
+        solution = cover.complete(cover.everything, cells, rng) or 0
+        lengths = [(solution & cover.rules[cell]).bit_length() - cell * side for cell in cells]
+        answer = np.array(lengths, np.uint8)
         digits = dict(enumerate(answer.tolist()))
         for cell in rng.sample(cells, len(cells)):
-            if len(digits) != givens and _exact_cover(side).is_forced(digits, cell):
+            if len(digits) != givens and cover.is_forced(digits, cell):
                 del digits[cell]
         if givens in (None, len(digits)):
             return np.array([digits.get(cell, 0) for cell in cells], np.uint8), answer
