@@ -258,8 +258,8 @@ def _mazes_in(value: Any) -> list[list[list[str]]]:
     columns = list(filter(None, map(_mazes_in, parts)))
     if isinstance(value, dict) and len(set(map(len, columns))) == 1:
         # Fields belong together if one draws the paths that another lacks, or if they are alike.
-        firsts = {"".join(column[0][0]) for column in columns}
-        if len(firsts) == 1 or len({PATH in map(_TOKENS.get, first) for first in firsts}) > 1:
+        firsts = {tuple(map(_TOKENS.get, "".join(column[0][0]))) for column in columns}
+        if len(firsts) == 1 or len({PATH in first for first in firsts}) > 1:
             return [list(itertools.chain(*fields)) for fields in zip(*columns, strict=True)]
     return list(itertools.chain(*columns))
 
