@@ -171,11 +171,11 @@ _YamlLoader.add_implicit_resolver(
 )
 
 
-def parse_yaml(text: str | bytes, where: object) -> dict[str, Any]:
-    """Return the mapping that a YAML text holds. `where` names the text in an error."""
+def parse_yaml(text: str | Path, where: object) -> dict[str, Any]:
+    """Return the mapping that a YAML text or file holds. `where` names it in an error."""
     try:
-        content = yaml.load(text, _YamlLoader)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        content = yaml.load(text.read_bytes() if isinstance(text, Path) else text, _YamlLoader)
+    except (OSError, yaml.YAMLError, RecursionError, ValueError) as error:
         cause = " ".join(str(error).split())
         raise InputError(f"{where}: cannot be read as YAML: {cause}") from error
     if not isinstance(content, dict):
@@ -185,11 +185,7 @@ def parse_yaml(text: str | bytes, where: object) -> dict[str, Any]:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Return the mapping that a YAML file holds."""
-    try:
-        text = path.read_bytes()
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be read as YAML: {error}") from error
-    return parse_yaml(text, path)
+    return parse_yaml(path, path)
 
 
 def check_format(found: object, newest: int, path: Path) -> None:
@@ -213,8 +209,7 @@ def download(address: str, *, folders: bool = False) -> Path:
     """
     import huggingface_hub
 
-    repo, name, options = _parse_address(address, needs_file=not folders)
-    with _asking_the_hub(address):
+    with _on_the_hub(address, needs_file=not folders) as (repo, name, options):
         if folders and not Path(name).suffix:
             wanted = [f"{name.rstrip('/')}/*"] if name else None
             snapshot = huggingface_hub.snapshot_download(repo, allow_patterns=wanted, **options)
@@ -226,14 +221,14 @@ def list_beside(address: str) -> list[str]:
     """Return the names of the files in the Hub's folder that holds the file at `address`."""
     import huggingface_hub
 
-    repo, name, options = _parse_address(address, needs_file=True)
-    with _asking_the_hub(address):
+    with _on_the_hub(address, needs_file=True) as (repo, name, options):
         paths = [Path(path) for path in huggingface_hub.list_repo_files(repo, **options)]
     return [path.name for path in paths if path.parent == Path(name).parent]
 
 
-def _parse_address(address: str, *, needs_file: bool) -> tuple[str, str, dict[str, Any]]:
-    """Return the repository, the path within it, and the keywords for the Hub's client."""
+@contextlib.contextmanager
+def _on_the_hub(address: str, *, needs_file: bool) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Yield the repository, the path in it and the client's keywords. A failure names them."""
     parts = _HUB.fullmatch(address)
     if not parts or (needs_file and not parts[4]):
         raise InputError(
@@ -243,13 +238,8 @@ def _parse_address(address: str, *, needs_file: bool) -> tuple[str, str, dict[st
     options = {"repo_type": kind or "model"}
     if revision:
         options["revision"] = urllib.parse.unquote(revision)
-    return repo, name, options
-
-
-@contextlib.contextmanager
-def _asking_the_hub(address: str) -> Iterator[None]:
     try:
-        yield
+        yield repo, name, options
     except Exception as error:  # the client's errors differ from release to release
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(f"{address}: could not be downloaded ({cause})") from error

@@ -42,6 +42,10 @@ def upgrade_checkpoint(header: Stored) -> Stored:
     return header | {"run": run, "provenance": _provenance_from_1(run, header.get("kind"))}
 
 
+NOT_STORED = (
+    "the release that wrote this checkpoint did not store {}, so the values that the model was "
+    "built with are taken to be those of its training"
+)
 _RUN_DEFAULTS: Stored = {
     "task": None,
     "footprint": None,

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 from imr_fast import migrate
 from imr_fast.checkpoints.import_huginn import is_language_model, load_language_model
 from imr_fast.checkpoints.safe_pickle import TensorFile
-from imr_fast.checkpoints.weights import Tensors, assemble, fill
+from imr_fast.checkpoints.weights import Tensors, assemble, assume, fill
 from imr_fast.core.identity import model_identity
 from imr_fast.core.model import (
     Provenance,
@@ -55,6 +54,7 @@ class Checkpoint:
         provenance: How the model was trained, and is to be read.
         sections: The tensors, by section and name.
         run: The trainer's own record, if a trainer wrote the file.
+        model_sha256: The identity of the model with its averaged weights.
         base_sha256: For a head, the identity of the model that it belongs on.
         lacks_closures: Whether it is from before a module owned all that its parts close over.
     """
@@ -64,6 +64,7 @@ class Checkpoint:
     provenance: Provenance
     sections: Sections
     run: dict[str, Any] | None = None
+    model_sha256: str | None = None
     base_sha256: str | None = None
     lacks_closures: bool = False
 
@@ -71,6 +72,14 @@ class Checkpoint:
         """Return the model's weights; with `ema`, the averaged ones wherever there are any."""
         averaged = self.sections.get("ema", {}) if ema else {}
         return self.sections.get("model", {}) | averaged
+
+    def is_of_another_module(self, filled: nn.Module, *, ema: bool) -> bool:
+        """Tell whether a user's module differs from the saved one, though it has its weights."""
+        if self.kind != MODULE or not self.model_sha256 or (self.sections.get("ema") and not ema):
+            return False
+        dtypes = {weight.dtype for weight in self.weights(ema=ema).values()}
+        is_rounded = dtypes != {weight.dtype for weight in filled.state_dict().values()}
+        return not is_rounded and model_identity(filled) != self.model_sha256
 
 
 # Writing
@@ -208,6 +217,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             provenance=Provenance(**known),
             sections=sections,
             run=header.get("run"),
+            model_sha256=header.get("model_sha256"),
             base_sha256=header.get("base_sha256"),
             lacks_closures=header.get("lacks_closures", False),
         )
@@ -271,7 +281,6 @@ def _load_base(base: dict[str, Any], overrides: Mapping[str, Any]) -> Trainable:
 def fill_model(model: Trainable, checkpoint: Checkpoint, *, ema: bool) -> Trainable:
     """Copy the checkpoint's weights and provenance into a model of its architecture."""
     weights = checkpoint.weights(ema=ema)
-    provenance = checkpoint.provenance
     kept: list[str] = []
     if checkpoint.kind == HEAD:
         if model_identity(model, head=False) != checkpoint.base_sha256:
@@ -282,15 +291,10 @@ def fill_model(model: Trainable, checkpoint: Checkpoint, *, ema: bool) -> Traina
         kept = list(model.state_dict().keys() - storable_weights(model).keys())
     elif checkpoint.lacks_closures:
         kept = [name for name in newly_owned_keys(model) if name not in weights]
-        if kept:
-            guess = (
-                f"the release that wrote this checkpoint did not store {', '.join(kept)}, so the "
-                "values that the model was built with are taken to be those of its training"
-            )
-            warnings.warn(guess, stacklevel=2)
-            provenance = dataclasses.replace(provenance, assumptions=(guess,))
-    if provenance.head_tuned:
+    if checkpoint.provenance.head_tuned:
         untie_head(model)
     fill(model, weights, kept)
-    set_provenance(model, provenance)
+    set_provenance(model, checkpoint.provenance)
+    if checkpoint.lacks_closures and kept:
+        assume(model, migrate.NOT_STORED.format(", ".join(kept)))
     return model

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from imr_fast.checkpoints.weights import ForeignCheckpoint, Tensors, assemble, shape_of
-from imr_fast.core.model import Provenance, set_provenance
 from imr_fast.errors import InputError, check_known, naming
 from imr_fast.files import mentions, read_yaml
 from imr_fast.models.deep_thinking import DeepThinking, DeepThinkingConfig
@@ -29,7 +28,10 @@ def import_dt(file: ForeignCheckpoint) -> DeepThinking | None:
     stated = translate(file.overrides)
     if "group_norm" not in stated:
         stated = _stated_beside(file) | stated
-    sizes = _sizes_shown(tensors) | stated
+    dimensions = 1 if tensors[PROJECTION].dim() == 3 else 2
+    width = shape_of(tensors, PROJECTION, 2 + dimensions)[0]
+    recall = "recur_block.0.0.conv1.weight" not in tensors
+    sizes = {"width": width, "recall": recall, "dimensions": dimensions} | stated
     model = assemble(lambda: DeepThinking(**sizes), tensors, partial(upstream_name, sizes))
     if "group_norm" not in stated:
         file.assume(
@@ -37,7 +39,7 @@ def import_dt(file: ForeignCheckpoint) -> DeepThinking | None:
             f"{HYDRA} lies beside the checkpoint. State it with --config group_norm=true or "
             "=false, or config={'group_norm': ...}"
         )
-    set_provenance(model, Provenance(readout="last", dtype="float32"))
+    file.note(readout="last", dtype="float32")
     return model
 
 
@@ -63,15 +65,6 @@ def upstream_name(sizes: Mapping[str, Any], name: str) -> str:
         place = 2 if sizes["dimensions"] == 1 else 1
     block, convolution = divmod(int(number), 2)
     return f"recur_block.{place}.{block}.conv{convolution + 1}.weight"
-
-
-def _sizes_shown(tensors: Tensors) -> dict[str, Any]:
-    dimensions = 1 if tensors[PROJECTION].dim() == 3 else 2
-    return {
-        "width": shape_of(tensors, PROJECTION, 2 + dimensions)[0],
-        "recall": "recur_block.0.0.conv1.weight" not in tensors,
-        "dimensions": dimensions,
-    }
 
 
 def _stated_beside(file: ForeignCheckpoint) -> dict[str, Any]:
@@ -107,10 +100,9 @@ def _sizes_in_hydra(config: Mapping[str, Any]) -> dict[str, Any]:
 def head_moments(file: ForeignCheckpoint) -> Tensors:
     """Return the head's Adam state, under keys such as "head.0.weight/exp_avg"; or nothing."""
     content = file.content if isinstance(file.content, dict) else {}
-    optimizer = content.get("optimizer")
-    if "net" not in content or not isinstance(optimizer, dict) or not optimizer.get("state"):
-        return {}
-    tensors = file.weights([PROJECTION])
+    optimizer: Any = content.get("optimizer")
+    has_state = "net" in content and isinstance(optimizer, dict) and optimizer.get("state")
+    tensors = file.weights([PROJECTION]) if has_state else None
     if tensors is None:
         return {}
     moments = {}

@@ -17,11 +17,9 @@ import torch.nn.functional as F
 
 from imr_fast.checkpoints.safe_pickle import sections_in, unwrap
 from imr_fast.checkpoints.weights import ForeignCheckpoint, Tensors, assemble, shape_of
-from imr_fast.core.model import Provenance, set_provenance
 from imr_fast.errors import InputError, check_count, check_known, check_number
 from imr_fast.files import mentions, read_json, read_yaml
-from imr_fast.models.base import DTYPES
-from imr_fast.models.eqr import HRM, EqR, EqRConfig
+from imr_fast.models.eqr import HRM, EqR, HRMConfig
 
 Arch = dict[str, Any]
 
@@ -114,7 +112,7 @@ _NANO_SETTINGS = {
 _NANO_ROPE_2D = "2d"
 
 _THEIRS = {ours: theirs for theirs, ours in SETTINGS.items()}
-_FIELDS = [field.name for field in dataclasses.fields(EqRConfig)]
+_FIELDS = [field.name for field in dataclasses.fields(HRMConfig)]
 
 
 def import_eqr(file: ForeignCheckpoint) -> EqR | None:
@@ -127,9 +125,7 @@ def import_eqr(file: ForeignCheckpoint) -> EqR | None:
     # A run's whole config is no override. It takes the place of the checkpoint's own.
     overrides = {} if "arch" in file.overrides else file.overrides
     arch = _read_arch(file, tensors, _in_their_names(overrides))
-    provenance = Provenance(
-        readout="last", task=_trained_task(arch), dtype=_trained_dtype(tensors, arch)
-    )
+    file.note(readout="last", task=_trained_task(arch), dtype=_trained_dtype(tensors, arch))
 
     given = _in_our_names({key: overrides[key] for key in overrides if key not in _DERIVED})
     sizes = _read_sizes(file, tensors, arch, given)
@@ -144,7 +140,6 @@ def import_eqr(file: ForeignCheckpoint) -> EqR | None:
         check_count("halt_max_steps", outer_steps, 1)
         depths = (cycles, cycles * outer_steps)
         model.model_info = dataclasses.replace(model.model_info, upstream_depths=depths)
-    set_provenance(model, provenance)
     return model
 
 
@@ -152,7 +147,7 @@ def translate(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Return the constructor's keywords for a user's overrides of one of our own checkpoints."""
     if "H_cycles" in overrides:
         raise InputError("config: H_cycles is no part of a model here; set the depth instead")
-    check_known(overrides, [*_FIELDS, *_THEIRS, *SETTINGS], "config: this model has no setting")
+    check_known(overrides, [*_FIELDS, *SETTINGS], "config: this model has no setting")
     return _in_our_names(overrides)
 
 
@@ -221,7 +216,7 @@ def _read_arch(file: ForeignCheckpoint, tensors: Tensors, given: Arch) -> Arch:
 def _stated_arch(file: ForeignCheckpoint) -> Arch | None:
     """Look in the user's config, then in the checkpoint, and then in the files beside it."""
     if "arch" in file.overrides:
-        return _required_arch(dict(file.overrides), "config")
+        return _find_arch(dict(file.overrides), "config")
     arch = _find_arch(file.content)
     if arch is not None:
         return arch
@@ -229,7 +224,7 @@ def _stated_arch(file: ForeignCheckpoint) -> Arch | None:
         path = file.beside(name)
         if path and (name == SETTINGS_FILES[0] or holds_arch(path)):
             read = read_json if path.suffix == ".json" else read_yaml
-            return _required_arch(read(path), str(path))
+            return _find_arch(read(path), path)
     return None
 
 
@@ -238,19 +233,14 @@ def holds_arch(path: Path) -> bool:
     return mentions(path, b"L_cycles")
 
 
-def _find_arch(content: Any) -> Arch | None:
-    """Return the outermost dictionary that is called "arch", or that gives J."""
+def _find_arch(content: Any, where: object = None) -> Arch | None:
+    """Return the outermost dictionary called "arch", or that gives J. A named config needs one."""
     for label, section in sections_in(content):
         if "L_cycles" in section or label.rpartition("/")[2] == "arch":
             return {str(key): unwrap(value) for key, value in section.items()}
-    return None
-
-
-def _required_arch(config: dict[str, Any], where: str) -> Arch:
-    arch = _find_arch(config)
-    if arch is None:
+    if where:
         raise InputError(f"{where} has no 'arch' section, which gives the head count and J")
-    return arch
+    return None
 
 
 def _assumed_arch(file: ForeignCheckpoint, tensors: Tensors, given: Arch) -> Arch:
@@ -322,7 +312,7 @@ def _in_their_names(overrides: Mapping[str, Any]) -> Arch:
     """Return those of the overrides that upstream has a name for."""
     check_known(
         [key for key in overrides if not _NO_ARITHMETIC.fullmatch(str(key))],
-        [*_FIELDS, *_THEIRS, *SETTINGS, *_ALSO_READ, *_UNSUPPORTED],
+        [*_FIELDS, *SETTINGS, *_ALSO_READ, *_UNSUPPORTED],
         "config: this model has no setting",
     )
     named = {_THEIRS.get(key, key): value for key, value in overrides.items()}
@@ -334,12 +324,12 @@ def _in_our_names(overrides: Mapping[str, Any]) -> dict[str, Any]:
     named = {SETTINGS.get(key, key): value for key, value in overrides.items()}
     if len(named) < len(overrides):
         raise InputError("config: a setting is given twice, under our name and upstream's")
-    return {key: value for key, value in named.items() if key in _FIELDS or key in _THEIRS}
+    return {key: value for key, value in named.items() if key in _FIELDS}
 
 
 def _trained_dtype(tensors: Tensors, arch: Arch) -> str:
     """Where the settings do not say it, the stored start has it. Upstream's default is bfloat16."""
-    if arch.get("forward_dtype") in [str(dtype).removeprefix("torch.") for dtype in DTYPES]:
+    if arch.get("forward_dtype") in ("float32", "float64", "bfloat16", "float16"):
         return arch["forward_dtype"]
     if "H_init" in tensors:
         return str(tensors["H_init"].dtype).removeprefix("torch.")

@@ -1,11 +1,9 @@
 """`load`: from any checkpoint to its model. A file is told by its content, not by its name."""
 
-import dataclasses
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 import torch
 from torch import nn
@@ -15,15 +13,8 @@ from imr_fast.checkpoints.format import build_model, fill_model, read_checkpoint
 from imr_fast.checkpoints.import_huginn import is_language_model, load_language_model
 from imr_fast.checkpoints.locate import BUNDLED, IN_OUR_RUN, Source, locate
 from imr_fast.checkpoints.safe_pickle import ZIP
-from imr_fast.checkpoints.weights import ForeignCheckpoint, Tensors, fill, weights_for
-from imr_fast.core.model import (
-    Provenance,
-    Trainable,
-    info_of,
-    provenance_of,
-    set_provenance,
-    trainable,
-)
+from imr_fast.checkpoints.weights import ForeignCheckpoint, Tensors, assume, fill, weights_for
+from imr_fast.core.model import Trainable, info_of, set_provenance, trainable
 from imr_fast.core.tensors import check_device
 from imr_fast.errors import InputError, naming
 from imr_fast.files import checkpoint_header, parse_yaml, path_of, read_yaml
@@ -96,33 +87,22 @@ def load(
 
     given = None if model is None else trainable(model)
     path = locate(source)
-    guesses = []
-    if path.name not in IN_OUR_RUN and path_of(source) in path.parents:
-        guesses.append(f"{source}: taking the checkpoint {path.name}")
-        warnings.warn(guesses[0], stacklevel=2)
     if _is_ours(path):
         loaded = _load_ours(path, given, overrides, ema=ema)
     else:
         with naming(path):
             file = ForeignCheckpoint(source, path, ema=ema, overrides=overrides)
             loaded = _load_foreign(file, given)
-        guesses += file.assumptions
-    provenance = provenance_of(loaded)
-    assumptions = (*provenance.assumptions, *guesses)
-    set_provenance(loaded, dataclasses.replace(provenance, assumptions=assumptions))
+    if path.name not in IN_OUR_RUN and path_of(source) in path.parents:
+        assume(loaded, f"{source}: taking the checkpoint {path.name}")
 
     if dtype is None and given is None and isinstance(loaded, Model):
         dtype = torch.float32
-    if dtype is not None:
-        _compute_in(loaded, dtype)
+    if dtype is not None and info_of(loaded).has_compute_in:
+        cast(Model, loaded).compute_in(dtype)
+    elif dtype is not None:
+        loaded.to(dtype)
     return (loaded if model is None else model).to(place).eval()
-
-
-def _compute_in(model: Any, dtype: torch.dtype) -> None:
-    if info_of(model).has_compute_in:
-        model.compute_in(dtype)
-    else:
-        model.to(dtype)
 
 
 def _is_language_model(source: Source) -> bool:
@@ -158,34 +138,35 @@ def _load_ours(
 ) -> Trainable:
     checkpoint = read_checkpoint(path)
     with naming(path):
-        if given is not None:
-            return fill_model(given, checkpoint, ema=ema)
         if checkpoint.kind in TRANSLATORS:
             overrides = TRANSLATORS[checkpoint.kind](overrides)
-        return build_model(checkpoint, ema=ema, overrides=overrides)
+        if given is None:
+            return build_model(checkpoint, ema=ema, overrides=overrides)
+        fill_model(given, checkpoint, ema=ema)
+    if checkpoint.is_of_another_module(given, ema=ema):
+        assume(
+            given,
+            f"{path.name}: the module differs from the saved one in its layers or in plain values, "
+            "such as a number that it closes over. Only weights are stored, so its own are used",
+        )
+    return given
 
 
 def _load_foreign(file: ForeignCheckpoint, given: Trainable | None) -> Trainable:
-    imported = None
+    model: Trainable | None = None
     if given is None or isinstance(given, Model):
-        imported = next(filter(None, (importer(file) for importer in IMPORTERS)), None)
-    if given is None:
-        if imported is None:
-            raise InputError(
-                "imr_fast did not write it, and it is not a checkpoint of EqR, TRM, HRM or Deep "
-                "Thinking. If it holds your own model's weights, pass that model as model=..., or "
-                "on the command line --model package.module:factory"
-            )
-        return imported
-    weights = weights_for(given, file) if imported is None else imported.state_dict()
-    if weights is None:
+        model = next(filter(None, (importer(file) for importer in IMPORTERS)), None)
+    if given is not None:
+        fill(given, weights_for(given, file) if model is None else model.state_dict())
+        model = given
+    if model is None:
         raise InputError(
-            f"holds none of the model's weights, which are named like "
-            f"{next(iter(given.state_dict()), None)}"
+            "imr_fast did not write it, and it is not a checkpoint of EqR, TRM, HRM or Deep "
+            "Thinking. If it holds your own model's weights, pass that model as model=..., or "
+            "on the command line --model package.module:factory"
         )
-    fill(given, weights)
-    set_provenance(given, Provenance() if imported is None else provenance_of(imported))
-    return given
+    set_provenance(model, file.provenance)
+    return model
 
 
 def is_inline(text: str) -> bool:

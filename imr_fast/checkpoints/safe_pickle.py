@@ -83,21 +83,16 @@ def sections_in(content: Any, label: str = "") -> Iterator[tuple[str, dict[Any, 
     Each comes with the keys that lead to it, as in "callbacks/EMACallback/shadow".
     """
     entered = set()
-    waiting: collections.deque[tuple[str, Any]] = collections.deque()
-
-    def visit(label: str, value: Any) -> None:
-        if isinstance(unwrap(value), dict | list | tuple):
-            waiting.append((label, unwrap(value)))
-
-    visit(label, content)
+    waiting = collections.deque([(label, unwrap(content))])
     while waiting:
         label, value = waiting.popleft()
+        if not isinstance(value, dict | list | tuple):
+            continue
         section = value if isinstance(value, dict) else dict(enumerate(value))
         yield label, section
         if id(value) not in entered:  # a pickle may hold a cycle
             entered.add(id(value))
-            for key, item in section.items():
-                visit(f"{label}/{key}" if label else str(key), item)
+            waiting += [(f"{label}/{k}".lstrip("/"), unwrap(item)) for k, item in section.items()]
 
 
 class TensorFile:

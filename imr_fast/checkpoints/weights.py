@@ -6,11 +6,11 @@ here by its name. A state dict is wherever the names of the model's weights are.
 """
 
 import collections
+import dataclasses
 import itertools
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from imr_fast.checkpoints import locate
 from imr_fast.checkpoints.locate import is_averaged, mark_of, words
 from imr_fast.checkpoints.safe_pickle import TensorFile, sections_in
+from imr_fast.core.model import Provenance, provenance_of, set_provenance
 from imr_fast.core.torch_compat import COMPILED_CHILD
 from imr_fast.errors import InputError, naming
 
@@ -30,7 +31,7 @@ _OPTIMIZER = re.compile(r"\b(optim|optimi[sz]ers?|grads?|exp avg)\b")
 _USUAL_WORDS = {"model", "state", "dict", "net", "network", "module", "inner", "weights"}
 
 
-@dataclass
+@dataclasses.dataclass
 class StateDict:
     """Tensors that share a dictionary and a prefix in a file, under their names without it."""
 
@@ -45,14 +46,14 @@ class ForeignCheckpoint:
     Attributes:
         content: What the file holds; see `TensorFile`.
         overrides: The caller's settings, under our names or upstream's.
-        assumptions: A sentence for each guess that reading it has needed so far.
+        provenance: What reading it has found out or guessed so far.
     """
 
     def __init__(
         self, source: locate.Source, path: Path, *, ema: bool, overrides: Mapping[str, Any]
     ) -> None:
         self.overrides = overrides
-        self.assumptions: list[str] = []
+        self.provenance = Provenance()
         self._source = source
         self._path = path
         self._wants_ema = ema
@@ -79,7 +80,11 @@ class ForeignCheckpoint:
     def assume(self, sentence: str) -> None:
         """Warn of a guess, and keep it for the model's provenance."""
         warnings.warn(sentence, stacklevel=2)
-        self.assumptions.append(sentence)
+        self.note(assumptions=(*self.provenance.assumptions, sentence))
+
+    def note(self, **facts: Any) -> None:
+        """Set fields of the model's provenance."""
+        self.provenance = dataclasses.replace(self.provenance, **facts)
 
     def weights(
         self,
@@ -269,8 +274,8 @@ def _only_tensors(entries: dict[str, Any], where: str) -> Tensors:
     return {name: value for name, value in entries.items() if isinstance(value, Tensor)}
 
 
-def weights_for(model: nn.Module, file: ForeignCheckpoint) -> Tensors | None:
-    """Return the file's weights that are named as the model's own, or None if it has none."""
+def weights_for(model: nn.Module, file: ForeignCheckpoint) -> Tensors:
+    """Return the file's weights that are named as the model's own."""
     wanted = {_uncompiled(name): t for name, t in model.state_dict(keep_vars=True).items()}
     trained = {_uncompiled(name) for name, w in model.named_parameters() if w.requires_grad}
 
@@ -280,7 +285,11 @@ def weights_for(model: nn.Module, file: ForeignCheckpoint) -> Tensors | None:
         tied = {name: by_weight[id(t)] for name, t in wanted.items() if id(t) in by_weight}
         return tied | tensors
 
-    return file.weights(wanted.keys(), wanted.keys() - trained, with_tied_names)
+    weights = file.weights(wanted.keys(), wanted.keys() - trained, with_tied_names)
+    if weights is None:
+        example = next(iter(wanted), None)
+        raise InputError(f"holds none of the model's weights, which are named like {example}")
+    return weights
 
 
 # Giving weights to a model, strictly
@@ -295,6 +304,13 @@ def shape_of(tensors: Mapping[str, Tensor], key: str, axes: int) -> torch.Size:
             f"weight {key} has shape {tuple(tensors[key].shape)}; expected {axes} axes"
         )
     return tensors[key].shape
+
+
+def assume(model: nn.Module, guess: str) -> None:
+    """Warn of a guess, and keep it in the model's provenance."""
+    warnings.warn(guess, stacklevel=3)
+    known = provenance_of(model)
+    set_provenance(model, dataclasses.replace(known, assumptions=(*known.assumptions, guess)))
 
 
 def fill(model: nn.Module, tensors: Mapping[str, Tensor], kept: Collection[str] = ()) -> None:

@@ -9,10 +9,6 @@ from imr_fast.models.eqr import HRM, EqR
 
 Settings = Mapping[str, Any]  # of a training run, by their flat names
 
-# The sizes that have the same name as a setting and in a model's config.
-_EQR_SIZES = ("width", "layers", "mixing", "heads", "prefix", "low_updates", "inner_multiple")
-_DT_SIZES = ("width", "recall", "group_norm")
-
 
 class Inputs(NamedTuple):
     """What a new model must take."""
@@ -27,87 +23,67 @@ class Family(NamedTuple):
 
     Attributes:
         model: The class of its models.
-        build: Returns a new model for a run's settings and data.
-        sizes: Returns a model's own values of the settings that `build` reads.
+        named: The sizes that have the same name as a setting and in the model's config.
+        derive: Returns the constructor's other keywords, for a run's settings and data.
     """
 
     model: type[Model]
-    build: Callable[[Settings, Inputs], Model]
-    sizes: Callable[[Any], dict[str, Any]]
+    named: tuple[str, ...]
+    derive: Callable[[Settings, Inputs], dict[str, Any]]
+
+    def build(self, settings: Settings, inputs: Inputs) -> Model:
+        """Return a new model for a run's settings and data."""
+        keywords = {name: settings[name] for name in self.named}
+        return self.model(**keywords | self.derive(settings, inputs))
+
+    def sizes(self, model: Any) -> dict[str, Any]:
+        """Return a model's own values of the settings that `build` reads."""
+        config = vars(model.config)
+        sizes = {name: config[name] for name in self.named if config[name] is not None}
+        if isinstance(model, EqR):
+            inner = config["channel_inner"]
+            has_one_inner = config["mixing"] == "attention" or inner == config["position_inner"]
+            sizes["inner"] = inner if has_one_inner else None
+        return sizes
 
 
-def _eqr_keywords(settings: Settings, inputs: Inputs) -> dict[str, Any]:
-    keywords = {name: settings[name] for name in (*_EQR_SIZES, "noise", "rope_base")}
-    keywords["tokens"] = inputs.tokens()
-    keywords["channel_inner"] = settings["inner"]
-    keywords["position_inner"] = settings["inner"]
-    keywords["cells"] = None
-    if settings["mixing"] == "mixer":
-        keywords["cells"] = inputs.shape[0] if inputs.shape else 1
-    return keywords
+def _eqr(settings: Settings, inputs: Inputs) -> dict[str, Any]:
+    cells = inputs.shape[0] if inputs.shape else 1
+    return {
+        "tokens": inputs.tokens(),
+        "cells": cells if settings["mixing"] == "mixer" else None,
+        "channel_inner": settings["inner"],
+        "position_inner": settings["inner"],
+        "noise": settings["noise"],
+    }
 
 
-def _trm_keywords(settings: Settings, inputs: Inputs) -> dict[str, Any]:
+def _trm(settings: Settings, inputs: Inputs) -> dict[str, Any]:
     """Ask for no damping, a stored start, and an embedding for each of the data's puzzles."""
-    keywords = _eqr_keywords(settings, inputs) | {"damping": 1.0, "stored_start": True}
+    keywords = _eqr(settings, inputs) | {"damping": 1.0, "stored_start": True}
     if inputs.puzzles > 1:
-        keywords["puzzles"] = inputs.puzzles
-        keywords["prefix"] = max(1, keywords["prefix"])
+        keywords |= {"puzzles": inputs.puzzles, "prefix": max(1, settings["prefix"])}
     return keywords
 
 
-def _build_eqr(settings: Settings, inputs: Inputs) -> EqR:
-    return EqR(**_eqr_keywords(settings, inputs), damping=settings["damping"])
+def _hrm(settings: Settings, inputs: Inputs) -> dict[str, Any]:
+    return _trm(settings, inputs) | {"high_layers": settings["high_layers"] or settings["layers"]}
 
 
-def _build_trm(settings: Settings, inputs: Inputs) -> EqR:
-    return EqR(**_trm_keywords(settings, inputs))
+def _dt(settings: Settings, inputs: Inputs) -> dict[str, Any]:
+    return {"dimensions": 1 if len(inputs.shape) == 2 else 2}
 
 
-def _build_hrm(settings: Settings, inputs: Inputs) -> HRM:
-    high_layers = settings["high_layers"] or settings["layers"]
-    return HRM(**_trm_keywords(settings, inputs), high_layers=high_layers)
-
-
-def _build_dt(settings: Settings, inputs: Inputs) -> DeepThinking:
-    dimensions = 1 if len(inputs.shape) == 2 else 2
-    return DeepThinking(**{name: settings[name] for name in _DT_SIZES}, dimensions=dimensions)
-
-
-def _trm_sizes(model: EqR) -> dict[str, Any]:
-    config = model.config
-    sizes = {name: getattr(config, name) for name in _EQR_SIZES}
-    has_one_inner = config.mixing == "attention" or config.channel_inner == config.position_inner
-    sizes["inner"] = config.channel_inner if has_one_inner else None
-    if config.rope_base:
-        sizes["rope_base"] = config.rope_base
-    return sizes
-
-
-def _eqr_sizes(model: EqR) -> dict[str, Any]:
-    return _trm_sizes(model) | {"damping": model.config.damping}
-
-
-def _hrm_sizes(model: HRM) -> dict[str, Any]:
-    return _trm_sizes(model) | {"high_layers": model.high_layers}
-
-
-def _dt_sizes(model: DeepThinking) -> dict[str, Any]:
-    return {name: getattr(model.config, name) for name in _DT_SIZES}
-
-
+_SIZES = ("width", "layers", "mixing", "heads", "rope_base", "prefix", "low_updates")
 # A model's kind is the first that fits it, so a TRM is stored as the EqR that it is.
 FAMILIES = {
-    "hrm": Family(HRM, _build_hrm, _hrm_sizes),
-    "eqr": Family(EqR, _build_eqr, _eqr_sizes),
-    "trm": Family(EqR, _build_trm, _trm_sizes),
-    "dt": Family(DeepThinking, _build_dt, _dt_sizes),
+    "hrm": Family(HRM, (*_SIZES, "inner_multiple", "high_layers"), _hrm),
+    "eqr": Family(EqR, (*_SIZES, "inner_multiple", "damping"), _eqr),
+    "trm": Family(EqR, (*_SIZES, "inner_multiple"), _trm),
+    "dt": Family(DeepThinking, ("width", "recall", "group_norm"), _dt),
 }
 
 
 def kind_of(model: object) -> str | None:
     """Return the name of the model's family, or None if it is of none of these."""
-    for kind, family in FAMILIES.items():
-        if isinstance(model, family.model):
-            return kind
-    return None
+    return next((kind for kind, each in FAMILIES.items() if isinstance(model, each.model)), None)

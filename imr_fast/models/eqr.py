@@ -98,10 +98,6 @@ class EqRConfig:
     halt_margin: bool = False
 
     def __post_init__(self) -> None:
-        self._check_ranges()
-        self._check_combinations()
-
-    def _check_ranges(self) -> None:
         for name in ("tokens", "width", "heads", "inner_multiple"):
             check_count(name, getattr(self, name), 1, MAX_WIDTH)
         for name in ("cells", "channel_inner", "position_inner", "grid_width", "prefix_size"):
@@ -123,6 +119,7 @@ class EqRConfig:
             raise InputError(f"mixing must be 'mixer' or 'attention', not {self.mixing!r}")
         if self.position_table not in (None, "learned", "fixed"):
             raise InputError(f"position_table cannot be {self.position_table!r}")
+        self._check_combinations()
 
     def _check_combinations(self) -> None:
         if (self.prefix_size or 0) > self.prefix * self.width:
@@ -313,7 +310,7 @@ class EqR(Model):
         super().__init__()
         if preset not in self.presets:
             raise InputError(f"preset must be one of {', '.join(self.presets)}, not {preset!r}")
-        known = [field.name for field in dataclasses.fields(self.presets[preset])]
+        known = list(vars(self.presets[preset]))
         unknown = sorted(sizes.keys() - known)
         if unknown:
             raise InputError(f"EqR has no size {unknown[0]!r}; it has {', '.join(known)}")

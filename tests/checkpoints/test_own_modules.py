@@ -1,11 +1,12 @@
 import copy
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
 import imr_fast
-from imr_fast.core.model import Provenance, set_provenance, untie_head
+from imr_fast.core.model import Provenance, provenance_of, set_provenance, untie_head
 from tests import outside
 from tests.helpers import DT32, lively_dt
 
@@ -56,3 +57,17 @@ def test_a_head_that_was_tuned_apart_from_its_embedding_loads_into_a_tied_model(
 def test_a_built_in_model_can_be_filled_too():
     filled = imr_fast.load(DT32, model=lively_dt(32))
     torch.testing.assert_close(filled.state_dict(), imr_fast.load(DT32).state_dict())
+
+
+def test_a_module_that_was_built_with_other_plain_values_is_warned_of():
+    def make(gain):
+        layer = nn.Linear(4, 4)
+        return imr_fast.ImR(lambda s, x: gain * layer(s + x), nn.Linear(4, 3))
+
+    imr_fast.save(make(0.5), "m")
+    with warnings.catch_warnings(action="error"):
+        imr_fast.load("m", model=make(0.5))
+        imr_fast.load("m", model=make(0.5).bfloat16())
+    with pytest.warns(UserWarning, match="plain values"):
+        model = imr_fast.load("m", model=make(0.25))
+    assert "plain values" in provenance_of(model).assumptions[0]
