@@ -94,6 +94,8 @@ def _in_our_symbols(lines: list[str]) -> list[str]:
     if len(rows) < 3 or any(_is_row(line) and "#" in line for line in lines):
         return lines
     wall = rows[0][0]
+    width = len(rows[0].rstrip())
+    rows = [row.ljust(width)[:width] for row in rows]
     if wall in "SGE. " or len(_frame(rows).replace(wall, "")) > 2 or not _has_ends(rows, wall):
         return lines
     symbols = str.maketrans({"0": ".", "1": ".", wall: "#"})
@@ -118,19 +120,20 @@ def _is_row(line: str) -> bool:
 
 def _blocks(lines: Iterable[Line]) -> Iterator[list[Line]]:
     """Yield the runs of lines between empty ones, with a character for each cell."""
-    for is_filled, group in itertools.groupby(lines, lambda line: bool(line[1].strip())):
+    joined = ((number, _joined(line)) for number, line in lines)
+    for is_filled, group in itertools.groupby(joined, lambda line: bool(line[1].strip())):
         if is_filled:
             numbers, texts = zip(*itertools.islice(group, 2 * MAX_SIZE), strict=True)
-            yield list(zip(numbers, _in_our_symbols(list(map(_joined, texts))), strict=True))
+            yield list(zip(numbers, _in_our_symbols(list(texts)), strict=True))
 
 
 def _joined(line: str) -> str:
     """Join a spreadsheet's row that has a cell in each column, or a row of spaced digits."""
     is_digits = re.fullmatch("[01SGE ]+", line) and re.search("[01]", line)
-    cells = line.split() if is_digits else [cell.strip() for cell in re.split("[,;\t]", line)]
-    if len(cells) < 3 or max(map(len, cells)) != 1 or line[0] == "\t":
+    cells = line.split() if is_digits else [cell.strip('" ') for cell in re.split("[,;\t]", line)]
+    if len(cells) < 3 or max(map(len, cells)) > 1:
         return line
-    return "".join(cell or "." for cell in cells)
+    return "".join(cell or " " for cell in cells)
 
 
 def is_drawing(document: Document) -> bool:
