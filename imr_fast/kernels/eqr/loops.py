@@ -177,6 +177,12 @@ class ScoringLoop(InPlaceLoop):
     def add_heads(self, heads: Sequence[Head]) -> None:
         self._heads += [weight.detach() for (weight,) in heads]
 
+    def predictions(self, head: int) -> Tensor | None:
+        if self._scored_to != self.depth:
+            return None
+        kept = self._scorings[head].predictions.movedim(-1, 0)
+        return kept.to(torch.int64, memory_format=torch.contiguous_format)
+
     @abc.abstractmethod
     def run_scored(
         self, steps: int, scorings: Sequence[ScoringBuffers], watch: StateDistances | None
