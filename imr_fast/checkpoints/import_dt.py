@@ -31,7 +31,7 @@ def import_dt(file: ForeignCheckpoint) -> DeepThinking | None:
     dimensions = 1 if tensors[PROJECTION].dim() == 3 else 2
     width = shape_of(tensors, PROJECTION, 2 + dimensions)[0]
     recall = "recur_block.0.0.conv1.weight" not in tensors
-    sizes = {"width": width, "recall": recall, "dimensions": dimensions} | stated
+    sizes: dict[str, Any] = {"width": width, "recall": recall, "dimensions": dimensions, **stated}
     model = assemble(lambda: DeepThinking(**sizes), tensors, partial(upstream_name, sizes))
     if "group_norm" not in stated:
         file.assume(

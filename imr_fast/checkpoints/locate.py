@@ -100,7 +100,11 @@ def checkpoints_beside(source: Source, path: Path) -> list[str]:
 def partner(name: str, names: list[str]) -> str | None:
     """Return the other file of a pair, such as step_10 and step_10_ema, or ema.pt and model.pt."""
     for other in names:
-        if is_averaged(other) != is_averaged(name) and _telling(other) == _telling(name):
+        if is_averaged(other) == is_averaged(name):
+            continue
+        averaged = name if is_averaged(name) else other
+        is_the_only_pair = len(names) == 2 and not _telling(averaged)  # last.ckpt and ema.pt
+        if is_the_only_pair or _telling(other) == _telling(name):
             return other
     return None
 

@@ -122,6 +122,7 @@ def test_an_ema_is_found_wherever_a_trainer_keeps_it(name, monkeypatch):
         ("last.ckpt", "last-EMA.ckpt"),
         ("model.safetensors", "model_ema.safetensors"),
         ("pytorch_model.bin", "pytorch_model.ema.bin"),
+        ("last.ckpt", "ema_weights.pt"),
         ("step_10", "step_10-EMA"),
         ("step_10", "ema/step_10"),
         ("model.pt", "model.pt.ema"),
