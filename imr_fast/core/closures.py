@@ -2,8 +2,8 @@
 
 A step is often a function that closes over layers and tensors, which nn.Module would not see.
 `walk` finds them: through closures, the globals that the code names, default arguments, partials,
-bound methods, attributes and containers. `adopt` registers them, and `CodeCopier` copies the
-functions together with them.
+bound methods, attributes and containers. `adopt` registers them, `find_caches` tries those that
+appear later, and `CodeCopier` copies the functions together with them.
 """
 
 import argparse
@@ -13,7 +13,6 @@ import copy
 import dataclasses
 import dis
 import functools
-import itertools
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -41,6 +40,8 @@ _FRAMEWORKS = {"torch", "numpy", "triton", "transformers", "imr_fast", *sys.stdl
 _DEFINED_IN_PYTHON = 1 << 9  # among a class's flags
 _CONTAINERS = (list, tuple, collections.deque, dict, set, frozenset)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_METHOD_WRAPPERS = (staticmethod, classmethod, property, functools.cached_property)
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 HOOKS = "forward_hooks"  # in the paths that lead through a module's hooks
 
 # The methods that we call, the names by which code can reach any attribute, the attributes that
@@ -77,7 +78,7 @@ class Names:
     globals: set[str] = dataclasses.field(default_factory=set)
     mentioned: set[str] = dataclasses.field(default_factory=set)  # of variables and attributes
     read: set[str] = dataclasses.field(default_factory=set)  # for more than a shape or the like
-    counters: set[str] = dataclasses.field(default_factory=set)  # which it increases with +=
+    updated: set[str] = dataclasses.field(default_factory=set)  # by += or after a test of it
 
     def add(self, other: "Names") -> None:
         """Take in the names of other code."""
@@ -147,9 +148,12 @@ def walk(
         found = waiting.popleft()
         yield found
         thing = found.thing
-        if id(thing) not in entered and (enter_modules or not isinstance(thing, nn.Module)):
+        is_leaf = isinstance(thing, (Tensor, str, int, float, type(None)))
+        is_closed = id(thing) in entered or (isinstance(thing, nn.Module) and not enter_modules)
+        if not (is_leaf or is_closed):
             entered[id(thing)] = thing
-            names.add(names_in(thing))
+            if isinstance(thing, types.FunctionType):
+                names.add(names_in(thing))
             for link in _links(thing, is_root=found.holder is None):
                 follow(found, link)
         if not waiting:
@@ -175,8 +179,6 @@ def _items(container: Any, enclosing: tuple[int, ...] = ()) -> Iterator[Any]:
 
 def _links(thing: Any, *, is_root: bool = False) -> list[_Link]:
     """Return what `thing` refers to. Stored checkpoints have these names in their keys."""
-    if isinstance(thing, (Tensor, str, int, float, type(None))):
-        return []
     if isinstance(thing, _CONTAINERS):
         return [_Link("", thing)] if is_root else []
     if isinstance(thing, types.FunctionType):
@@ -282,17 +284,24 @@ def names_in(thing: Any) -> Names:
 def _names_in(code: types.CodeType) -> Names:
     names = Names(mentioned={*code.co_names, *code.co_freevars})
     steps = [step for step in dis.get_instructions(code) if step.opname != "SWAP"]
-    for step, following in itertools.pairwise(steps):
-        if isinstance(step.argval, types.CodeType):
-            names.add(_names_in(step.argval))
-        elif step.argrepr == "+=" and following.opname in _STORES:
-            names.counters.add(following.argval)
+    loaded: set[str] = set()
+    tested: set[str] = set()  # loaded before a branch, as in `if self.size < length`
+    for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
+        name = step.argval
+        if isinstance(name, types.CodeType):
+            names.add(_names_in(name))
+        elif step.opname.endswith(("IF_TRUE", "IF_FALSE")):
+            tested |= loaded
+        elif step.opname in _STORES and name not in code.co_cellvars:
+            if (before.argrepr == "+=" or name in tested) and code.co_name != "__init__":
+                names.updated.add(name)
         elif step.opname in _LOADS:
-            is_attribute = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
-            if not (is_attribute and following.argval in _METADATA):
-                names.read.add(step.argval)
+            loaded.add(name)
+            is_metadata = after.opname in _LOADS[:2] and after.argval in _METADATA
+            if not (is_metadata or (before.argval == "len" and "CALL" in after.opname)):
+                names.read.add(name)
         if step.opname == "LOAD_GLOBAL":
-            names.globals.add(step.argval)
+            names.globals.add(name)
     return names
 
 
@@ -348,7 +357,7 @@ class Owned:
     is_adopting: bool = False  # a rollout alone adds no key to a Reasoner's state dict
     adopted: dict[str, Any] = dataclasses.field(default_factory=dict)
     named_directly: set[str] = dataclasses.field(default_factory=set)  # by one of its functions
-    through_globals: set[str] = dataclasses.field(default_factory=set)
+    global_weights: set[str] = dataclasses.field(default_factory=set)  # reached through a global
     unsaveable: dict[str, str] = dataclasses.field(default_factory=dict)  # what each one is
     # The plain tensors at its first call, by their paths. Any later one has to be a cache.
     at_first_call: dict[str, Any] | None = None
@@ -384,11 +393,13 @@ def adopt(module: nn.Module) -> None:
     """
     owned = vars(module).setdefault(OWNED, Owned())
     members = members_of(module)
+    unregistered = list(_unregistered(module))
     before = owned.adopted
     owned.is_adopting = True
     owned.adopted = {}
     owned.unsaveable = {}
-    for found in _unregistered(module, members):
+    owned.global_weights = set()
+    for found in unregistered:
         thing = found.thing
         is_plain = not isinstance(thing, nn.Module | nn.Parameter)
         if is_plain and _is_late(found, owned):
@@ -405,23 +416,29 @@ def adopt(module: nn.Module) -> None:
         while name in members or name in owned.adopted or hasattr(type(module), name):
             name += "_"
         owned.adopted[name] = thing
-        if found.is_global:
-            owned.through_globals.add(name)
-        if found.level == 1 and not is_plain and _is_function(members.get(name.split("_")[0])):
+        if found.is_global and not is_plain:
+            owned.global_weights.add(name)
+        is_functions = isinstance(members.get(name.split("_")[0]), _FUNCTIONS)
+        if is_functions and found.level == 1 and not is_plain:
             owned.named_directly.add(name)
     _register(module, before, owned.adopted)
 
 
-def _unregistered(module: nn.Module, members: dict[str, Any]) -> Iterator[Found]:
+def _reached(module: nn.Module, skip: Iterable[Any] = ()) -> list[Found]:
+    return list(walk(members_of(module) | {"": type(module)}, skip=[module, *skip]))
+
+
+def _unregistered(module: nn.Module) -> Iterator[Found]:
     """Yield each module, tensor and array that the members reach, and that none has registered."""
-    roots = members | {"": type(module)}
     known = {id(module)}
-    for member in members.values():
-        known |= _registered(member).keys()
-    known |= {id(tensor) for name, tensor in _own_tensors(module).items() if name in members}
+    tensors = _own_tensors(module)
+    for name, member in members_of(module).items():
+        known |= {id(member)} if name in tensors else _registered(member).keys()
+    reached = _reached(module)
     # A part may be a method of a module that contains this one, and what that holds is its own.
-    outer = [f.thing for f in walk(roots, skip=[module]) if id(module) in _registered(f.thing)]
-    for found in walk(roots, skip=[module, *outer]):
+    others = [found.thing for found in reached if id(found.thing) not in known]
+    outer = [thing for thing in others if id(module) in _registered(thing)]
+    for found in _reached(module, skip=outer) if outer else reached:
         thing = found.thing
         if id(thing) in known or not isinstance(thing, nn.Module | Tensor | np.ndarray):
             continue
@@ -432,10 +449,6 @@ def _unregistered(module: nn.Module, members: dict[str, Any]) -> Iterator[Found]
             yield found
         elif any(isinstance(part, Tensor) and key not in known for key, part in inside.items()):
             yield found
-
-
-def _is_function(thing: Any) -> bool:
-    return isinstance(thing, types.FunctionType | types.MethodType | functools.partial)
 
 
 def _why_unowned(thing: Any, module: nn.Module) -> str | None:
@@ -484,12 +497,12 @@ def _register(module: nn.Module, before: dict[str, Any], now: dict[str, Any]) ->
             _table_for(module, thing)[name] = thing
 
 
-def needs_adopting(module: nn.Module) -> bool:
-    """Tell whether the module has not run yet, or has become a child of one that it adopted."""
+def catch_up(module: nn.Module) -> None:
+    """Adopt again if the module has not run yet, or has become a child of one that it adopted."""
     owned = owned_by(module)
-    if owned.at_first_call is None:
-        return True
-    return any(id(module) in _registered(thing) for thing in owned.adopted.values())
+    is_inside = any(id(module) in _registered(thing) for thing in owned.adopted.values())
+    if owned.at_first_call is None or is_inside:
+        adopt(module)
 
 
 def rejoin(module: nn.Module) -> None:
@@ -525,10 +538,6 @@ def check_joined(module: nn.Module) -> None:
 # Tensors that appear while a module runs
 
 _known_caches = WeakIdKeyDictionary()  # which a module that is built later must not adopt either
-
-
-def _reached(module: nn.Module) -> list[Found]:
-    return list(walk(members_of(module) | {"": type(module)}, skip=[module]))
 
 
 def _plain_tensors(module: nn.Module) -> list[Found]:
@@ -689,7 +698,7 @@ class CodeCopier:
                 raise InputError(f"cannot copy {found.name}, {_COMPUTED}")
         weights = [f.thing for f in reached if isinstance(f.thing, nn.Module | Tensor)]
         self._leading = _leading_to(reached, weights)
-        self._cells: dict[int, tuple[types.CellType, types.CellType]] = {}  # old and new
+        self._cells: dict[int, types.CellType] = {}  # by the id of the original
         self._code = [thing for key, thing in self._leading.items() if key not in memo]
         for thing in self._code:
             if isinstance(thing, types.FunctionType):
@@ -699,26 +708,28 @@ class CodeCopier:
                 memo[id(thing)] = type(thing)(thing.__name__, (thing,), names)
 
     def _empty_copy(self, function: types.FunctionType) -> types.FunctionType:
-        cells = []
-        leading = {name for name, thing in _cells(function).items() if id(thing) in self._leading}
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            if name in leading:
-                cell = self._cells.setdefault(id(cell), (cell, types.CellType()))[1]
-            cells.append(cell)
+        """Return the function with cells and globals of its own, where those lead to weights."""
+        leading = {name for name, held in _variables(function).items() if id(held) in self._leading}
+        cells = tuple(
+            self._cells.setdefault(id(cell), types.CellType()) if name in leading else cell
+            for name, cell in zip(
+                function.__code__.co_freevars, function.__closure__ or (), strict=True
+            )
+        )
         scope = function.__globals__
-        if self._leading_globals(function):
+        if leading & _globals(function).keys():
             scope = dict(scope)
-        twin = types.FunctionType(function.__code__, scope, function.__name__, None, tuple(cells))
+        twin = types.FunctionType(function.__code__, scope, function.__name__, None, cells)
         twin.__qualname__ = function.__qualname__
         return twin
 
-    def _leading_globals(self, function: types.FunctionType) -> list[str]:
-        return [name for name, thing in _globals(function).items() if id(thing) in self._leading]
-
     def _copied(self, thing: Any) -> Any:
-        return copy.deepcopy(thing, self._memo) if id(thing) in self._leading else thing
+        is_wrapped = isinstance(thing, _METHOD_WRAPPERS)
+        is_copied = id(thing) in self._leading and not is_wrapped
+        return copy.deepcopy(thing, self._memo) if is_copied else thing
+
+    def _copies(self, variables: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._copied(thing) for name, thing in variables.items()}
 
     def fill(self) -> None:
         """Copy what the copied code refers to."""
@@ -729,24 +740,12 @@ class CodeCopier:
                 memo[id(thing)] = types.MethodType(*parts)
             elif isinstance(thing, types.BuiltinMethodType):
                 memo[id(thing)] = getattr(self._copied(thing.__self__), thing.__name__)
-        for old, new in self._cells.values():
-            new.cell_contents = self._copied(old.cell_contents)
         for thing in self._code:
+            if isinstance(thing, types.FunctionType | type):
+                _assign(memo[id(thing)], self._copies(_variables(thing)))
             if isinstance(thing, types.FunctionType):
-                self._fill_function(thing, memo[id(thing)])
-            elif isinstance(thing, type):
-                for name, member in _class_members(thing).items():
-                    is_wrapped = isinstance(member, staticmethod | classmethod | property)
-                    if id(member) in self._leading and not is_wrapped:
-                        setattr(memo[id(thing)], name, self._copied(member))
-
-    def _fill_function(self, function: types.FunctionType, twin: types.FunctionType) -> None:
-        for name in self._leading_globals(function):
-            twin.__globals__[name] = self._copied(function.__globals__[name])
-        twin.__defaults__ = self._copied(function.__defaults__)
-        keywords = function.__kwdefaults__ or {}
-        twin.__kwdefaults__ = {name: self._copied(thing) for name, thing in keywords.items()}
-        vars(twin).update({name: self._copied(thing) for name, thing in vars(function).items()})
+                memo[id(thing)].__kwdefaults__ = self._copies(thing.__kwdefaults__ or {})
+                vars(memo[id(thing)]).update(self._copies(vars(thing)))
 
     def check(self, twin: Any) -> None:
         """Refuse a copy that still uses a weight of the original."""

@@ -91,10 +91,10 @@ def _reached(model: object, *, head: bool) -> list[Found]:
         if not (name in _RUN_SETTINGS and _is_plain(member)) and (head or name not in _HEADS)
     }
     reached = closures.walk(roots | {"": type(model)}, skip=[model])
-    # A hook usually only watches, and a count of calls changes while the model stays the same.
+    # A hook usually only watches. A number that the code updates is a count or a cache's size.
     found = [f for f in reached if closures.HOOKS not in f.name or isinstance(f.thing, Tensor)]
-    counters = tuple(f"_{name}" for f in found for name in closures.names_in(f.thing).counters)
-    return [f for f in found if not (type(f.thing) is int and f"_{f.name}".endswith(counters))]
+    counts = tuple(f"_{name}" for f in found for name in closures.names_in(f.thing).updated)
+    return [f for f in found if not (isinstance(f.thing, int) and f"_{f.name}".endswith(counts))]
 
 
 def _contents(model: Any, *, head: bool) -> Iterator[tuple[str, Any]]:

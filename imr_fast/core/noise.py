@@ -124,18 +124,30 @@ def plain_normal(seeds: Tensor, stream: int | Tensor, rows: int, width: int) -> 
 # The global streams of torch, NumPy and Python
 
 
+class RandomState:
+    """The state of torch's generators for the CPU and for some devices, at one moment."""
+
+    def __init__(self, *devices: torch.device) -> None:
+        self._cpu = torch.get_rng_state()
+        others = [device for device in devices if device.type not in ("cpu", "meta")]
+        self._others = {each: torch.get_device_module(each).get_rng_state(each) for each in others}
+
+    def restore(self) -> None:
+        """Put the generators back to that moment."""
+        torch.set_rng_state(self._cpu)
+        for device, state in self._others.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
     """Make all draws within this context follow from `seed`, and then restore the streams."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            reseed(seed, device)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(RandomState(device).restore)
+        reseed(seed, device)
+        yield
 
 
 def reseed(seed: int, device: torch.device = _CPU) -> None:
@@ -226,7 +238,7 @@ class OwnDraws:
         self._seeds = self._noise.seeds(rows)
         self._batch_axes[part] = [t.shape[:1] == rows.shape[:1] for t in tensors_in(result)]
         self.depend_on_depth |= part not in ("start", "encode")
-        with seeded(0, self._device), torch.no_grad():
+        with seeded(0, self._device), torch.no_grad(), torch_compat.eager():
             self._is_batched[part] = self._can_batch(function, arguments)
         torch.clear_autocast_cache()  # its weights have no gradient now
         return self._call(part, function, stream, *arguments)
@@ -235,11 +247,11 @@ class OwnDraws:
         """Tell whether Philox makes all draws, and the last example gets the same ones alone."""
         batch = len(self._seeds)
         marks = stream_marks(self._device)
-        with torch_compat.eager(), _PhiloxDraws(self._seeds, 0, self.normal) as together:
+        with _PhiloxDraws(self._seeds, 0, self.normal) as together:
             whole = function(*map_tensors(Tensor.clone, arguments))
         if stream_marks(self._device) != marks:
             return False
-        with torch_compat.eager(), _PhiloxDraws(self._seeds[-1:], 0, self.normal) as alone:
+        with _PhiloxDraws(self._seeds[-1:], 0, self.normal) as alone:
             single = function(*_row_of(arguments, batch - 1, batch))
         pairs = zip(tensors_in(_row_of(whole, batch - 1, batch)), tensors_in(single), strict=True)
         return together.shapes == alone.shapes and all(
@@ -292,7 +304,7 @@ class _PhiloxDraws(torch_compat.DispatchMode):
     def __init__(self, seeds: Tensor, stream: int, normal: Callable[..., Tensor]) -> None:
         super().__init__()
         self.shapes: list[tuple[int, ...]] = []
-        self._seeds = seeds
+        self._seeds = torch_compat.untransformed(seeds)
         self._stream = stream
         self._normal = normal
 
@@ -307,13 +319,13 @@ class _PhiloxDraws(torch_compat.DispatchMode):
                 result = operator.decompose(*args, **kwargs)
             return operator(*args, **kwargs) if result is NotImplemented else result
 
-        device = self._seeds.device
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            result = operator(*args, **kwargs)  # for its checks, its shape and its dtype
+        before = RandomState(self._seeds.device)
+        result = operator(*args, **kwargs)  # for its checks, its shape and its dtype
         like = given["self"] if name == "multinomial" else tensors_in(result)[0]
         length, *others = like.shape or (1,)
         if length % len(self._seeds) or like.is_complex() or not like.numel():
-            return operator(*args, **kwargs)
+            return result
+        before.restore()
         shape = (length // len(self._seeds), *others)
         self.shapes.append(shape)
         keys = self._seeds ^ (len(self.shapes) * _GOLDEN_GAMMA % 2**63)

@@ -55,6 +55,15 @@ def bytes_of(tensor: Tensor) -> bytes:
         return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
+def untransformed(tensor: Tensor) -> Tensor:
+    """Return a tensor's values without any wrapper of torch.func's, which no dispatch mode sees."""
+    if not is_transformed():
+        return tensor
+    values = tensor.tolist()
+    with torch._C._DisableFuncTorch():
+        return torch.tensor(values, dtype=tensor.dtype, device=tensor.device)
+
+
 class DispatchMode(TorchDispatchMode):
     """A context whose `__torch_dispatch__` runs in place of every operator. Use it with `eager`."""
 

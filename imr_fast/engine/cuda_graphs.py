@@ -23,7 +23,7 @@ from imr_fast.core import torch_compat
 from imr_fast.core.identity import model_identity
 from imr_fast.core.loop import PlainLoop
 from imr_fast.core.model import Dynamics
-from imr_fast.core.noise import stream_marks
+from imr_fast.core.noise import RandomState, stream_marks
 from imr_fast.core.tensors import (
     State,
     as_real,
@@ -160,22 +160,15 @@ class _SavedTensors:
     def __init__(self, tensors: Iterable[Tensor], device: torch.device) -> None:
         dense = [t for t in tensors if t.device == device and t.layout == torch.strided]
         self.tensors = list({t.untyped_storage().data_ptr(): t for t in dense}.values())
-        self._device = device
         # As storages, whose changes autograd does not take for changes of a saved tensor.
         self._storages = [tensor.untyped_storage().clone() for tensor in self.tensors]
-        if device.type == "cpu":
-            self._random_state = torch.get_rng_state()
-        else:
-            self._random_state = torch.cuda.get_rng_state(device)
+        self._random_state = RandomState(device)
 
     def restore(self) -> None:
         """Write the values and the random state back."""
         for tensor, storage in zip(self.tensors, self._storages, strict=True):
             tensor.untyped_storage().copy_(storage)
-        if self._device.type == "cpu":
-            torch.set_rng_state(self._random_state)
-        else:
-            torch.cuda.set_rng_state(self._random_state, self._device)
+        self._random_state.restore()
 
     def still_hold(self) -> bool:
         """Tell whether the tensors have these values now, to within the tolerance."""
@@ -272,7 +265,7 @@ class GraphedLoop(PlainLoop):
             self._give_up(stage.graphs.obstacle)
 
     def _may_replay(self) -> bool:
-        # Draws that follow each example's seed are made one example at a time, by the host.
+        # Draws that follow each example's seed need the host, which knows the depth.
         if self._kept.has_given_up or self._dynamics.draws:
             return False
         return graphs.allowed(self._device) and not torch_compat.operators_are_observed()

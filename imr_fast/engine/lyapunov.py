@@ -14,7 +14,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from imr_fast.core import torch_compat
 from imr_fast.core.model import Dynamics, Reasoner
-from imr_fast.core.noise import Noise
 from imr_fast.core.tensors import (
     State,
     accumulate_dtype,
@@ -28,7 +27,7 @@ from imr_fast.core.tensors import (
     without_padding,
 )
 from imr_fast.engine.recompute import no_gradient
-from imr_fast.engine.rollout import check_depths, check_reasoner, noise_of
+from imr_fast.engine.rollout import check_depths, checked_trajectory
 from imr_fast.errors import InputError, check_count
 
 REGIMES = ("fixed point", "cycle", "chaos", "diverging")
@@ -63,21 +62,18 @@ def lyapunov(
             turns the tangent vectors to the directions that grow fastest, without which the error
             falls only as 1 / depth.
         count: The number of exponents.
-        state: As for `rollout`.
-        noise: As for `rollout`.
-        generator: As for `rollout`.
-        seeds: As for `rollout`.
+        state: As for `rollout`. So are `noise`, `generator` and `seeds`.
 
     Returns:
         (batch, count) exponents in nats for each update, the largest first.
     """
     check_depths(depth, burn_in, None)
-    check_reasoner(model)
-    randomness = Noise(noise_of(model, noise), generator, seeds)
+    start = {"state": state, "seeds": seeds, "generator": generator, "backend": "reference"}
     # Copies, since autograd cannot keep what was made in inference mode.
     with torch.inference_mode(False), no_gradient():
-        dynamics = model.bind(copy_state(x), randomness, "reference")
-        state = copy_state(dynamics.start(state))
+        trajectory = checked_trajectory(model, copy_state(x), noise, **start)
+        dynamics = trajectory.dynamics
+        state = copy_state(trajectory.starting_state())
         tangents = Tangents(state, count, dynamics.mask)
         for done in range(depth):
             state = tangents.push(dynamics, state, done, counts=done >= burn_in)

@@ -45,8 +45,8 @@ class OwningModule(torch_compat.ConvertibleModule):
 
     def _catch_up(self) -> None:
         """Follow variables that were assigned after construction."""
-        if not torch.compiler.is_compiling() and closures.needs_adopting(self):
-            closures.adopt(self)
+        if not torch.compiler.is_compiling():
+            closures.catch_up(self)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         self._catch_up()
@@ -83,13 +83,11 @@ class OwningModule(torch_compat.ConvertibleModule):
 
     def __getstate__(self) -> dict[str, Any]:
         caches_of(self)
-        owned = closures.owned_by(self)
-        for name in sorted(owned.through_globals):
-            if isinstance(owned.adopted[name], nn.Module | nn.Parameter):
-                raise InputError(
-                    f"the module cannot be pickled, since its code would go on using the global "
-                    f"variable behind {name}; use imr_fast.save or state_dict()"
-                )
+        for name in sorted(closures.owned_by(self).global_weights):
+            raise InputError(
+                "the module cannot be pickled, since its code would go on using the global "
+                f"variable behind {name}; use imr_fast.save or state_dict()"
+            )
         return super().__getstate__()
 
 
@@ -204,7 +202,7 @@ class ImR(OwningModule, Trainable):
 
     def bind(self, x: Any, noise: Noise, backend: str) -> Dynamics:
         if not torch.compiler.is_compiling():
-            self._catch_up()
+            closures.catch_up(self)
             closures.check_joined(self)
         return _ImRDynamics(self, x, noise, backend)
 
@@ -233,7 +231,9 @@ class _ImRDynamics(Dynamics):
         self._may_replay = module.cuda_graph
         self._depth = 0  # before the newest update
         if module.padding_mask is not None:
-            self.mask = _checked_mask(module.padding_mask(x))
+            self.mask = mask = module.padding_mask(x)
+            if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.dim() < 2:
+                raise InputError("mask must return a bool tensor of shape (batch, length)")
 
         # The seeds always decide a random start. They decide the other parts' draws in eval mode
         # alone: in train mode those are dropout's, and BatchNorm needs the whole batch.
@@ -267,8 +267,8 @@ class _ImRDynamics(Dynamics):
             if module.start is None:
                 raise InputError("no starting state: call module(x, state), or give ImR a `start`")
             state = self._draws.seeded("start", module.start)(self.encoded)
-        parts = _parts_of(state)
-        if not parts or not all(isinstance(part, Tensor) for part in parts):
+        parts = tensors_in(state)
+        if not parts or len(parts) != len(_kinds_in(state)):
             raise InputError(
                 "the state must be a tensor or a tuple, dict or dataclass of tensors; "
                 f"it holds {_kinds_in(state)}"
@@ -296,16 +296,12 @@ class _ImRDynamics(Dynamics):
             # A step may write to its argument, which the caller or recomputation still needs.
             state = map_tensors(Tensor.clone, state)
         state = self._draws.seeded("step", self._step, index)(state, self.encoded)
-        return self._with_noise(self._checked_state(state), self._noise, index)
-
-    def _checked_state(self, state: State) -> State:
-        parts = _parts_of(state)
-        if len(parts) != self._part_count or not all(isinstance(part, Tensor) for part in parts):
+        if not self._part_count == len(tensors_in(state)) == len(_kinds_in(state)):
             raise InputError(
                 f"step must return a state like the one it is given, {self._part_count} "
-                f"tensor(s); it returned {_kinds_in(state)}"
+                f"tensor(s); it returned {_kinds_in(state) or None}"
             )
-        return state
+        return self._with_noise(state, self._noise, index)
 
     def _with_noise(self, state: State, noise: Noise, depth: Any) -> State:
         """Add the noise of the update after `depth` others. In a graph, `depth` is a tensor."""
@@ -365,15 +361,5 @@ class _ImRDynamics(Dynamics):
         return GraphedLoop(self._module, self, Steps(step, observe, inputs, scale), state, add)
 
 
-def _parts_of(state: State) -> list[Any]:
-    return [leaf for leaf in named_leaves(state).values() if leaf is not None]
-
-
 def _kinds_in(state: State) -> list[str]:
-    return [type(leaf).__name__ for leaf in named_leaves(state).values()]
-
-
-def _checked_mask(mask: object) -> Tensor:
-    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.dim() < 2:
-        raise InputError("mask must return a bool tensor of shape (batch, length)")
-    return mask
+    return [type(leaf).__name__ for leaf in named_leaves(state).values() if leaf is not None]

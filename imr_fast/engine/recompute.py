@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from imr_fast.core import closures, torch_compat
 from imr_fast.core.model import Dynamics
+from imr_fast.core.noise import RandomState
 from imr_fast.core.tensors import (
     State,
     as_real,
@@ -118,7 +119,7 @@ class Guard:
 
 
 class _Moment(NamedTuple):
-    random_states: list[Tensor]  # the CPU's, and then each device's
+    random_state: RandomState
     training: list[bool]  # each module's
     parameters: list[Any]  # torch.func.functional_call lends others for the forward pass alone
     buffers: list[Any]
@@ -134,8 +135,7 @@ class Snapshot:
     """
 
     def __init__(self, modules: Sequence[nn.Module], state: State) -> None:
-        devices = {part.device for part in tensors_in(state)}
-        self._devices = [device for device in devices if device.type != "cpu"]
+        self._devices = {part.device for part in tensors_in(state)}
         self._modules = list({module: None for root in modules for module in root.modules()})
         self._parameters: list[tuple[dict[str, Any], str]] = []  # each one's table and name
         self._buffers: list[tuple[dict[str, Any], str]] = []
@@ -147,26 +147,21 @@ class Snapshot:
             self._buffers += [(buffers, name) for name, _ in buffers.items() if name not in adopted]
         self._autocast = {
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-            for kind in {"cpu", *(device.type for device in devices)}
+            for kind in {"cpu", *(device.type for device in self._devices)}
         }
         self._then = self._read().copied()
         self._exits: list[contextlib.ExitStack] = []
 
     def _read(self) -> _Moment:
-        random_states = [torch.get_rng_state()]
-        for device in self._devices:
-            random_states.append(torch.get_device_module(device).get_rng_state(device))
         return _Moment(
-            random_states,
+            RandomState(*self._devices),
             training=[module.training for module in self._modules],
             parameters=[table[name] for table, name in self._parameters],
             buffers=[table[name] for table, name in self._buffers],
         )
 
     def _write(self, moment: _Moment) -> None:
-        torch.set_rng_state(moment.random_states[0])
-        for device, random_state in zip(self._devices, moment.random_states[1:], strict=True):
-            torch.get_device_module(device).set_rng_state(random_state, device)
+        moment.random_state.restore()
         for module, training in zip(self._modules, moment.training, strict=True):
             if module.training != training:  # setting a module's attribute is slow
                 module.training = training
@@ -198,12 +193,12 @@ def checkpointed(function: Callable[[Any], Any], argument: Any, guard: Guard) ->
     def run(*leaves: Any) -> Any:
         nonlocal first
         _release_holes(leaves)
+        if first is not None:
+            guard.check_versions()
+        result = function(rebuild(leaves))
         if first is None:
-            result = function(rebuild(leaves))
             first = guard.sample(result)
         else:
-            guard.check_versions()
-            result = function(rebuild(leaves))
             guard.compare(result, first)
         return result
 

@@ -129,7 +129,6 @@ def rollout(
         Both readouts, the last state and the observables, as an `Output`.
     """
     check_depths(depth, burn_in, grad_steps)
-    check_reasoner(model)
     recorder = None
     if observe is not None or record_every is not None:
         recorder = Recorder(observe, record_every, depth, burn_in)
@@ -142,13 +141,9 @@ def rollout(
     if not torch.is_grad_enabled():
         grad_steps = None
 
-    start = {
-        "state": state,
-        "seeds": seeds,
-        "generator": generator,
-        "noise": noise_of(model, noise),
-        "backend": backend,
-    }
+    trajectory = checked_trajectory(
+        model, x, noise, state=state, seeds=seeds, generator=generator, backend=backend
+    )
     options = {
         "depth": depth,
         "burn_in": burn_in,
@@ -161,21 +156,17 @@ def rollout(
     # unrolled, so it stays in Python, where its step and its head are compiled once each.
     is_compiling = torch.compiler.is_compiling() and not torch_compat.is_exporting()
     if is_compiling and (recorder is not None or not info_of(model).traceable):
-        return torch_compat.outside_graph(_run, model, x, start, options)
-    return _run(None, model, x, start, options)
+        return torch_compat.outside_graph(_run, trajectory, options)
+    return _run(None, trajectory, options)
 
 
 def _run(
-    compiler: torch_compat.Compiler | None,
-    model: Reasoner,
-    x: Any,
-    start: dict[str, Any],
-    options: dict[str, Any],
+    compiler: torch_compat.Compiler | None, trajectory: Trajectory, options: dict[str, Any]
 ) -> Output:
-    with _announced(x, options["depth"]):
-        out = inner_loop(Trajectory(model, x, **start), compiler=compiler, **options)
+    with _announced(trajectory.x, options["depth"]):
+        out = inner_loop(trajectory, compiler=compiler, **options)
     if options["grad_steps"] is not None:
-        _involve_parameters(model, out)
+        _involve_parameters(trajectory.model, out)
     if can_read(out.finite) and not out.finite.all():
         warnings.warn(
             f"the state of {int((~out.finite).sum())} of {out.finite.numel()} examples turned "
@@ -202,21 +193,17 @@ def check_depths(depth: int, burn_in: int, grad_steps: int | None) -> None:
         check_count(f"grad_steps (for depth {depth})", grad_steps, 0, depth)
 
 
-def check_reasoner(model: object) -> None:
-    """Refuse a model that the engine cannot run."""
+def checked_trajectory(model: Reasoner, x: Any, noise: float | None, **start: Any) -> Trajectory:
+    """Check a caller's model and noise. None is the model's own noise, which is 0 in eval mode."""
     if not hasattr(model, "bind"):
         raise InputError(
             f"a {type(model).__name__} is not a Reasoner: wrap a step and a head in imr_fast.ImR, "
             "and call a wrapped model directly, as model(x, depth=...)"
         )
-
-
-def noise_of(model: Reasoner, asked: float | None) -> float:
-    """Return the noise that was asked for; or else the model's own, which is 0 in eval mode."""
-    if asked is None:
-        asked = model.noise if model.training else 0.0
-    check_number("noise", asked)
-    return float(asked)
+    if noise is None:
+        noise = model.noise if model.training else 0.0
+    check_number("noise", noise)
+    return Trajectory(model, x, noise=float(noise), **start)
 
 
 # The inner loop

@@ -116,23 +116,19 @@ class Trajectory:
     def dynamics(self) -> Dynamics:
         """The model, bound to these rows."""
         if self._dynamics is None:
-            if not torch.compiler.is_compiling():
-                self._note_call()
-            self._dynamics = self.model.bind(self.x, self._new_noise(), self.backend)
+            self._dynamics = self._bind(self.backend)
         return self._dynamics
 
-    def _note_call(self) -> None:
+    def _bind(self, backend: Any) -> Dynamics:
         model = self.model
-        if isinstance(model, nn.Module) and not info_of(model).built_in:
-            call = (self.x, self._rows.state)
+        is_module = not torch.compiler.is_compiling() and isinstance(model, nn.Module)
+        if is_module and not info_of(model).built_in:
+            call = map_tensors(Tensor.detach, (self.x, self._rows.state))
             can_repeat = self._first_depths is None and all(map(can_read, tensors_in(call)))
-            closures.note_call(model, map_tensors(Tensor.detach, call) if can_repeat else None)
-
-    def _new_noise(self) -> Noise:
+            closures.note_call(cast(nn.Module, model), call if can_repeat else None)
         noise = Noise(self.noise, self._generator, self._rows.seeds)
-        if self._is_seeded:
-            noise.covers_own_draws = False
-        return noise
+        noise.covers_own_draws &= not self._is_seeded
+        return model.bind(self.x, noise, backend)
 
     @property
     def loop(self) -> Loop:
@@ -162,7 +158,7 @@ class Trajectory:
 
     def differentiable(self) -> Dynamics:
         """Return the same map in plain PyTorch: autograd cannot go twice through a fused one."""
-        dynamics = self.model.bind(self.x, self._new_noise(), "reference")
+        dynamics = self._bind("reference")
         dynamics.start(self.loop.state)
         return dynamics
 

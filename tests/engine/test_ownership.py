@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import imr_fast
+from imr_fast.core.identity import model_identity
 from tests import outside
 
 X = torch.linspace(-1, 1, 12).view(3, 4)
@@ -369,6 +370,16 @@ def test_a_mask_that_is_built_at_the_first_call_is_a_cache(way):
     assert torch.equal(logits(reloaded(module, fresh)), expected)
 
 
+def test_filling_a_cache_makes_no_other_model():
+    module = around(Lazy(torch.eye))
+    logits(module)
+    before = model_identity(module)
+    module.step.size = 0
+    assert model_identity(module) == before
+    module.step.gain = 2
+    assert model_identity(module) != before
+
+
 def test_a_cache_that_two_modules_share_belongs_to_neither():
     step = in_a_dict(torch.eye)
     module = around(step)
@@ -400,7 +411,7 @@ def test_data_that_lies_beside_the_model_is_not_owned():
             self.features = torch.randn(4, 4)
 
         def step(self, state, x):
-            return state + x @ self.features / inputs.shape[1] / labels.shape[1]
+            return state + x @ self.features / inputs.shape[1] / len(labels)
 
         def plot(self):
             return self.inputs, self.labels, inputs

@@ -80,6 +80,16 @@ def test_a_step_that_draws_still_runs_on_the_whole_batch(name, mode):
     assert not torch.equal(together[0], together[1])
 
 
+def test_torch_func_sees_the_same_draws():
+    model = module(step=lambda s, x: s + x * torch.randn_like(s))
+
+    def logits(x):
+        return model(x, depth=3, grad_steps=3, seeds=SEEDS).mean_logits
+
+    x = torch.ones(3, 2)
+    torch.testing.assert_close(torch.func.grad(lambda x: logits(x).sum())(x), logits(x))
+
+
 def test_each_depth_has_draws_of_its_own():
     model = module(step=lambda s, x: torch.randn_like(s))
     watch = {"observe": {"state": torch.clone}, "record_every": 1}
