@@ -104,11 +104,14 @@ def _contents(model: Any, *, head: bool) -> Iterator[tuple[str, Any]]:
         yield from _settings(model.config)
         return
     caches = {id(found.thing) for found in closures.late_tensors(model)}
+    placeholders = closures.owned_by(model).at_first_call or {}
     for found in _reached(model, head=head):
         thing = found.thing
         if isinstance(thing, Tensor | np.ndarray):
             if id(thing) not in caches:
                 yield found.name, thing
+            elif found.name in placeholders:
+                yield found.name, placeholders[found.name]
         elif isinstance(thing, nn.Module):
             yield found.name, type(thing).__name__
         elif not found.is_global and not _is_library_detail(found):

@@ -193,7 +193,7 @@ def register_node(
 
 # The inside of a module. Its dictionaries are missing while it is being copied or unpickled.
 
-_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"}
+_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl", "_is_torch_compile"}
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

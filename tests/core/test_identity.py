@@ -73,8 +73,9 @@ def test_what_counts_and_what_does_not(build):
     assert model_identity(model, weights=False) == architecture
 
 
-def test_neither_running_nor_a_default_depth_counts():
+def test_neither_running_nor_compiling_nor_a_default_depth_counts():
     model = own(depth=5, lean=False)
+    torch.compile(model)
     model(torch.ones(3, 2))
     assert model_identity(model) == model_identity(own())
 

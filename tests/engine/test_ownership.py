@@ -372,9 +372,8 @@ def test_a_mask_that_is_built_at_the_first_call_is_a_cache(way):
 
 def test_filling_a_cache_makes_no_other_model():
     module = around(Lazy(torch.eye))
-    logits(module)
     before = model_identity(module)
-    module.step.size = 0
+    logits(module)
     assert model_identity(module) == before
     module.step.gain = 2
     assert model_identity(module) != before
