@@ -1,11 +1,10 @@
-"""The rules of training that need no trainer: the loss, halting, the progressive loss, validation.
+"""The rules of training that need no trainer: the loss, halting and the progressive loss.
 
 To add a term to the loss, add it in `compute_loss`.
 """
 
-import math
-import warnings
-from collections.abc import Mapping, Sequence
+import copy
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,28 +14,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imr_fast import distributed
-from imr_fast.core.model import Trainable, device_of
-from imr_fast.core.noise import Noise
-from imr_fast.core.task import LabelledBatch, Task, overrides, stablemax_scores
+from imr_fast.core.model import Trainable, info_of
+from imr_fast.core.noise import Noise, seeded
+from imr_fast.core.task import LabelledBatch, Task, stablemax_scores
 from imr_fast.core.tensors import (
     State,
     accumulate_dtype,
-    by_example,
     finite_rows,
     map_tensors,
     tensors_in,
-    to_device,
     upload,
 )
-from imr_fast.data.dataset import DataSet
-from imr_fast.data.hashing import seeds_for
-from imr_fast.engine.rollout import Output, inner_loop
-from imr_fast.engine.trajectory import Trajectory
-from imr_fast.errors import InputError
-from imr_fast.evaluation.job import Metric
-from imr_fast.training.config import AlgorithmConfig, Settings
+from imr_fast.data.hashing import host_seeds, seeds_for
+from imr_fast.engine.rollout import Output
+from imr_fast.training.config import Settings
 from imr_fast.training.data import Stream
-from imr_fast.training.memory import Probe
 from imr_fast.training.optim import lr_factor
 
 LOSSES = ("task_loss", "halt_loss")  # metrics.jsonl has the mean of each over the updates
@@ -79,11 +71,22 @@ class Term:
     counts_solved: bool = True
 
 
-def task_losses(batch: LabelledBatch, logits: Tensor, config: AlgorithmConfig) -> Tensor:
-    """Return (batch,): each example's weighted loss on the task."""
-    if config.loss == "stablemax" and not overrides(batch.task, "loss"):
-        logits = stablemax_scores(logits)
-    return batch.loss(logits)
+class _Stablemax(Task):
+    def loss(self, logits: Tensor, target: Tensor, x: Any) -> Tensor:
+        return super().loss(stablemax_scores(logits), target, x)
+
+
+def with_stablemax(task: Task) -> Task:
+    """Return the same task, with stablemax in place of the softmax in `Task.loss`.
+
+    _Stablemax goes between the task's class and Task. So a task's own loss still gets the plain
+    logits, and reaches stablemax where it calls `super().loss`.
+    """
+    bases = (_Stablemax,) if type(task) is Task else (type(task), _Stablemax)
+    twin = copy.copy(task)
+    object.__setattr__(twin, "__class__", type(type(task).__name__, bases, {}))
+    object.__setattr__(twin, "__dict__", vars(task))  # shared, since a callback may change it
+    return twin
 
 
 def compute_loss(
@@ -107,8 +110,7 @@ def compute_loss(
     if term.counts_solved:
         figures.add("solved", solved.sum())
 
-    losses = task_losses(batch, out.mean_logits, settings)
-    loss = term.share * losses.sum() / batch_weight.clamp(min=1)
+    loss = term.share * batch.loss(out.mean_logits).sum() / batch_weight.clamp(min=1)
     figures.add("task_loss", loss)
 
     if term.halting and out.halt_logit is not None:
@@ -132,7 +134,7 @@ def progressive_depths(settings: Settings, step: int) -> tuple[int, int]:
     return n, k
 
 
-def progressive_terms(settings: Settings, step: int, *, is_built_in: bool) -> list[Term]:
+def progressive_terms(settings: Settings, model: Trainable, step: int) -> list[Term]:
     """Return the terms of Deep Thinking's loss: one at depth T, and one at k after n."""
     alpha = settings.progressive_weight
     terms = []
@@ -141,7 +143,7 @@ def progressive_terms(settings: Settings, step: int, *, is_built_in: bool) -> li
     if alpha == 0:
         return terms
     n, k = progressive_depths(settings, step)
-    if settings.noise or not is_built_in:  # either may depend on the depth
+    if settings.noise or not info_of(model).built_in:  # either may depend on the depth
         return [*terms, Term(n + k, n, k, share=alpha, counts_solved=alpha == 1)]
 
     # The n updates run in powers of two, so that a few CUDA graphs serve every n.
@@ -163,6 +165,14 @@ def outer_step_limits(settings: Settings, step: int) -> np.ndarray:
     least = rng.integers(2, max(2, settings.outer_steps) + 1, settings.batch)
     replaced = rng.random(settings.batch) < settings.replace_probability
     return np.stack([least * explores, settings.outer_steps * ~replaced])
+
+
+def seeded_for_update(
+    settings: Settings, step: int, device: torch.device
+) -> AbstractContextManager[None]:
+    """Seed what a module draws by itself in that update, such as its dropout."""
+    (seed,) = host_seeds(settings.seed, Stream.MODULE, step, distributed.rank())
+    return seeded(int(seed), device)
 
 
 class StepRandomness:
@@ -235,104 +245,3 @@ def read_last_state(model: Trainable, x: Any, state: State, backend: Any) -> Out
     observed = dynamics.observe(state)
     logits, halt = dynamics.readout(observed.to(accumulate_dtype(observed.dtype)))
     return Output(logits, logits, halt, state, dynamics.backend, finite_rows(logits, state))
-
-
-# Validation, by the paper's protocol (appendix B.3)
-
-
-def validation_window(settings: Settings) -> tuple[int, int]:
-    """Return the depth of a validation's rollouts, and their burn-in."""
-    if settings.validation_depth is None:
-        depth = settings.outer_steps * settings.depth
-        burn_in = depth - settings.depth + settings.burn_in
-    else:
-        depth = settings.validation_depth
-        burn_in = min(settings.reading_burn_in, depth - 1)
-    return depth, settings.burn_in_for(depth, burn_in)
-
-
-@dataclass(frozen=True)
-class Validator:
-    """Scores the validation data. Each example has the same start and noise every time."""
-
-    data: DataSet
-    task: Task
-    settings: Settings
-    metrics: Mapping[str, Metric]
-
-    def check_metrics(self, probe: Probe) -> None:
-        """Try the metrics, so that a wrong one fails now and not at the first validation."""
-        taken = {"accuracy", "cell_accuracy", "loss", *self.task.figures_from_loss(0.0)}
-        for name in taken & self.metrics.keys():
-            raise InputError(f"validation has a figure {name!r}; give your metric another name")
-        out = probe.rollout(batch=2, grad_steps=None)
-        x, target = to_device(probe.train.data.parts[0].batch([0, 0]), out.finite.device)
-        self.batch_sums(LabelledBatch(self.task, x, target), out, torch.float32)
-
-    @torch.no_grad()
-    def sums(self, models: Sequence[Trainable], backend: Any, batch_size: int) -> Tensor:
-        """Return a row of `batch_sums` for each model, over this process's examples.
-
-        The models after the first are other heads on its dynamics, and read its last state.
-        """
-        settings = self.settings
-        (part,) = self.data.parts
-        device = device_of(models[0])
-        depth, burn_in = validation_window(settings)
-        mine = np.arange(distributed.rank(), len(part), distributed.world_size())
-        sums = upload(np.zeros((len(models), 7 + len(self.metrics))), device)
-        for first in range(0, len(mine), batch_size):
-            rows = mine[first : first + batch_size]
-            length = None if part.lengths is None else int(part.lengths[rows].max())
-            x, target = to_device(part.batch(rows, length), device)
-            seeds = seeds_for(settings.seed, Stream.VALIDATION, rows)
-            trajectory = Trajectory(
-                models[0], x, seeds=seeds, noise=settings.noise, backend=backend
-            )
-            out = inner_loop(trajectory, depth=depth, burn_in=burn_in, grad_steps=None)
-            outs = [out, *(read_last_state(other, x, out.state, backend) for other in models[1:])]
-            batch = LabelledBatch(self.task, x, target)
-            sums += torch.stack([self.batch_sums(batch, each, sums.dtype) for each in outs])
-        return sums
-
-    def batch_sums(self, batch: LabelledBatch, out: Output, dtype: torch.dtype) -> Tensor:
-        """Return the sums over one batch that `figures` takes, in its order."""
-        cells = by_example(batch.scored).sum(1)
-        wrong = batch.differences(batch.predict(out.mean_logits))
-        counts = cells > 0
-        values = [
-            counts,
-            ~out.finite,
-            (wrong == 0) & out.finite & counts,
-            cells,
-            (cells - wrong) * out.finite,
-            task_losses(batch, out.mean_logits, self.settings),
-            batch.weight,
-        ]
-        for name, metric in self.metrics.items():
-            value = metric(out.mean_logits, batch.target)
-            if not isinstance(value, Tensor) or value.shape != counts.shape:
-                raise InputError(f"the metric {name!r} must return one number for each example")
-            values.append(torch.where(counts, value.to(counts.device), 0))
-        return torch.stack([each.sum(dtype=dtype) for each in values])
-
-    def figures(self, sums: list[float]) -> dict[str, float]:
-        """Return the accuracies, the loss and the metrics, from one model's sums."""
-        examples, non_finite, solved, cells, right_cells, loss, weight, *metrics = sums
-        if non_finite:
-            message = "validation examples turned non-finite (NaN or overflow), and count as wrong"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        examples = max(1, examples)
-        loss /= max(1, weight)
-        return {
-            "accuracy": solved / examples,
-            "cell_accuracy": right_cells / max(1, cells),
-            "loss": loss,
-            **self.task.figures_from_loss(loss),
-            **{name: total / examples for name, total in zip(self.metrics, metrics, strict=True)},
-        }
-
-    def selection_score(self, figures: dict[str, float]) -> list[float]:
-        """Return what picks the best checkpoint: higher is better, and a tie goes by the loss."""
-        loss = figures["loss"] if math.isfinite(figures["loss"]) else 1e300
-        return [-loss] if self.settings.select == "loss" else [figures["accuracy"], -loss]

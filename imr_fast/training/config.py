@@ -169,7 +169,7 @@ class AlgorithmConfig:
     progressive_weight: float = 0.01
     """The share of the progressive term in the progressive loss."""
     loss: Literal["stablemax", "softmax"] = "stablemax"
-    """How the cross-entropy turns logits into probabilities. A task's own loss ignores this."""
+    """How the cross-entropy turns logits into probabilities, also in `super().loss` of a Task."""
     halt_weight: float = 0.5
     """The weight of the halting head's loss."""
     state_penalty: float = 0.0

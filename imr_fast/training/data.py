@@ -33,6 +33,7 @@ from imr_fast.data.dataset import DataSet, Part
 from imr_fast.data.hashing import host_seeds
 from imr_fast.errors import InputError, naming
 from imr_fast.evaluation.preflight import Compatible, check_values
+from imr_fast.evaluation.preflight import _check_whole as check_whole  # TEMPORARY
 from imr_fast.tasks.builtin import RuledTask
 from imr_fast.tasks.overlap import distinct, signatures
 from imr_fast.tasks.sources import load_data, splits_of
@@ -131,7 +132,9 @@ class Sources:
         if len(held_groups):
             return train, data.with_parts(part.select_groups(held_groups))
         validation = data.with_parts(part.select_groups(kept_groups[:size]))
-        return train, dataclasses.replace(validation, name=f"{data.name}{TRAINING_SAMPLE}")
+        name = f"{data.name}{TRAINING_SAMPLE}"
+        note = f"Validation uses {name}; --validation-data names other data."
+        return train, dataclasses.replace(validation, name=name).assuming(note)
 
     def _has_embeddings(self) -> bool:
         if self.model is None:
@@ -142,6 +145,7 @@ class Sources:
         """Return one member of each group of `candidates`, without the training puzzles."""
         part = _only_part(candidates)
         part = part.select(part.bounds[:-1])
+        count = len(part)
         # The caller's own examples are taken as they are.
         is_callers = bool({"data", "validation_data"} & self.in_memory.keys())
         if not (is_callers or candidates.name.endswith(TRAINING_SAMPLE)):
@@ -154,6 +158,11 @@ class Sources:
                 f"{candidates.name}: every validation puzzle is also a training puzzle"
             )
         data = candidates.with_parts(part)
+        if len(part) < count and self.settings.validation_data is not None:
+            data = data.assuming(
+                f"{data.name}: {count - len(part):,} of {count:,} validation examples are also "
+                "training examples, and are left out."
+            )
         cap = self.settings.validation_examples
         return data.sampled(cap) if self.settings.sampling == "random" else data.first(cap)
 
@@ -166,7 +175,7 @@ class Sources:
             return None
         if source is not None:
             return self._load(source, "test", self.settings.test_examples)
-        name = f"{validation.name} (the validation puzzles; no test split)"
+        name = f"{validation.name} (the validation data; no test split)"
         return dataclasses.replace(validation, name=name).sampled(self.settings.test_examples)
 
 
@@ -217,6 +226,10 @@ class Sampler:
         self._seed = settings.seed
         self._augments = settings.augment and overrides(train.task, "augment")
         self._shapes: list[tuple[int, ...]] = []
+        # A Dataset is never read whole, so classes that it gives as floats are checked when drawn.
+        with seeded(0):
+            is_float = self._part.labels is None and self._part.read([0])[1].is_floating_point()
+        self._has_unseen_floats = is_float and train.classes is not None
 
     def draw(self, places: list[int]) -> tuple[Any, Tensor]:
         """Return the inputs and the targets at these places of the sequence."""
@@ -238,6 +251,9 @@ class Sampler:
                 x, target = task.augment_all(x, target, rngs)
         with naming(self._train.data.name):
             check_values(self._model, x, target, self._train.classes)
+            if self._has_unseen_floats:
+                with seeded(0):
+                    check_whole(self._part.read(rows)[1])
         return x, target
 
     def _one_by_one(
@@ -252,7 +268,7 @@ class Sampler:
                 example = select_rows(self._part.batch([row]), 0)
                 if self._augments:
                     example = self._train.task.augment(*example, rng)
-                shapes = [tuple(part.shape) for part in tensors_in(example)]
+                shapes = [tuple(each.shape) for each in tensors_in(example)]
                 self._shapes = self._shapes or shapes
                 if shapes != self._shapes:
                     raise InputError(

@@ -189,7 +189,7 @@ def _test(
         for seed in seeds if info_of(untouched).starts_at_random else seeds[:1]:
             out = root / f"{UNTOUCHED}-{seed}"
             subjects.append(Subject(untouched, out, first.settings.init, seed))
-    options = evaluation_options(first.settings, first.asked_task, Hooks(progress))
+    options = evaluation_options(first, Hooks(progress))
     with first.precision:
         results = evaluate_all(subjects, first.test, **options)
 

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -125,17 +124,9 @@ def _bytes_per_example(probe: Probe, settings: Settings) -> tuple[float, float]:
     # Differences between two rollouts, in which the weights cancel.
     step = head = 0
     if steps:
-        with _saved_tensors() as one:
-            probe.rollout(batch=1)
-        with _saved_tensors() as two:
-            probe.rollout(batch=2)
-        step = _size(two) - _size(one)
+        step = _saved_bytes(probe, batch=2) - _saved_bytes(probe, batch=1)
     if head_calls and sample.dynamics.observe_has_weights:
-        with _saved_tensors() as one:
-            probe.rollout(depth=1, grad_steps=0)
-        with _saved_tensors() as two:
-            probe.rollout(depth=2, grad_steps=0)
-        head = _size(two) - _size(one)
+        head = _saved_bytes(probe, depth=2, grad_steps=0) - _saved_bytes(probe, grad_steps=0)
 
     with torch.no_grad(), probe.precision:
         logits = sample.last_logits().nbytes
@@ -145,10 +136,9 @@ def _bytes_per_example(probe: Probe, settings: Settings) -> tuple[float, float]:
     return working + steps * step + head_calls * head, working + steps * substeps * state
 
 
-@contextlib.contextmanager
-def _saved_tensors() -> Iterator[dict[int, Tensor]]:
-    """Yield what autograd saves for the backward pass, by the address of its storage."""
-    saved: dict[int, Tensor] = {}
+def _saved_bytes(probe: Probe, **options: Any) -> int:
+    """Return the bytes that autograd saves for the backward pass of that rollout."""
+    saved: dict[int, Tensor] = {}  # by the address of their storage
 
     def pack(tensor: Tensor) -> Tensor:
         if tensor.layout == torch.strided:
@@ -156,8 +146,5 @@ def _saved_tensors() -> Iterator[dict[int, Tensor]]:
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        yield saved
-
-
-def _size(saved: dict[int, Tensor]) -> int:
+        probe.rollout(**options)
     return sum(tensor.untyped_storage().nbytes() for tensor in saved.values())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import secrets
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -15,6 +16,7 @@ from imr_fast import distributed, migrate, names, tasks
 from imr_fast.checkpoints.format import Checkpoint, build_model, fill_model, storable_weights
 from imr_fast.core.model import (
     Trainable,
+    head_parameters,
     info_of,
     provenance_of,
     roles_of,
@@ -40,8 +42,9 @@ from imr_fast.models import FAMILIES, Inputs, kind_of
 from imr_fast.models.base import Model, title_of
 from imr_fast.tasks.builtin import RuledTask
 from imr_fast.tasks.overlap import count_seen, seen_after
+from imr_fast.training.algorithms import with_stablemax
 from imr_fast.training.config import SIZES, Settings
-from imr_fast.training.data import TRAINING_SAMPLE, Sources
+from imr_fast.training.data import Sources
 from imr_fast.training.memory import Probe, check_room
 from imr_fast.training.optim import muon_matrices
 from imr_fast.training.presets import PRESETS
@@ -80,7 +83,9 @@ class Setup:
     Attributes:
         settings: With the sizes that the model really has.
         precision: The model runs within this context, in `dtype`. None leaves a model its own.
-        asked_task: `task` if the user named it, and None if the data told.
+        task: As training and validation use it, with the run's kind of cross-entropy.
+        asked_task: The task if the user named it, and None if the data told.
+        record: What the run's checkpoints are to say of it.
         splits: The training data and the candidates for validation, as they were read.
         test: None if the run ends with no evaluation.
         start_only: The weights that an update reaches only through a new example's start.
@@ -104,8 +109,7 @@ class Setup:
     start_only: set[Tensor]
     uses_graphs: bool
     trims_padding: bool
-    data_sha256: str
-    validation_sha256: str
+    record: RunRecord
     summary: str
     notes: list[str]
 
@@ -118,7 +122,9 @@ def prepare(plan: Plan, device: torch.device, like: Setup | None = None) -> Setu
     """
     settings = plan.settings
     record = plan.record
-    notes = _notes_on_resuming(settings, record) if record else []
+    if record and settings.steps < record.step:
+        raise InputError(f"{settings.out}: is at update {record.step}, past {settings.steps} steps")
+    notes = _notes_on_schedule(settings, record)
 
     # The model and the data. One that exists says how the data is to be encoded.
     model = plan.model
@@ -135,7 +141,7 @@ def prepare(plan: Plan, device: torch.device, like: Setup | None = None) -> Setu
         notes += _grow_puzzle_table(model, splits[0])
 
     # The precision comes first, since a module in float32 would round a checkpoint in float64.
-    dtype = _dtype(settings, model, device)
+    dtype = training_dtype(settings, model, device)
     precision = compute_in(model.to(device), dtype)
     if plan.model is not None and plan.checkpoint is not None:
         with naming(settings.out):
@@ -149,7 +155,7 @@ def prepare(plan: Plan, device: torch.device, like: Setup | None = None) -> Setu
     distributed.check_same("training data", data_sha256)
     if record and record.data_sha256 != data_sha256:
         raise InputError(f"{settings.data}: is not the data that this run was trained on")
-    task, reason = _task_of_run(asked, record, data, model, is_tuning=settings.method == "finetune")
+    task, reason = _task_of_run(plan, asked, model, data)
     with precision:
         train = check_compatible(model, data, task, "reference")
         validation = sources.validation_set(candidates, data, task)
@@ -158,7 +164,7 @@ def prepare(plan: Plan, device: torch.device, like: Setup | None = None) -> Setu
     if data.parts[0].labels is not None:  # a Dataset's items are checked as they are drawn
         check_targets(train)
     probe = Probe(model, train, precision)
-    start_only = _check_trainable(probe, settings)
+    start_only = _check_trainable(probe, settings, is_new=record is None)
     distributed.share(storable_weights(model).values())  # each process may have drawn its own
     with precision:
         _remember_training(model, settings, task, data, device)
@@ -166,14 +172,12 @@ def prepare(plan: Plan, device: torch.device, like: Setup | None = None) -> Setu
     asked_task = task if plan.task is not None or settings.task != "auto" else None
     test = like.test if like else sources.test_set(checked.data)
     settings, idle = _with_real_sizes(settings, model, is_own=plan.is_own)
-    if like is None:
+    if like is None:  # or else that run has said it all
         notes += [*provenance_of(model).assumptions, *data.assumptions, *validation.assumptions]
-        if validation.name.endswith(TRAINING_SAMPLE):
-            notes.append(f"Validation uses {validation.name}; --validation-data names other data.")
         notes += idle + unused_identifiers(model, train.data)
-    if like is None and test is not None:
-        with precision:
-            notes += _check_test_data(model, test, asked_task)
+        if test is not None:
+            with precision:
+                notes += _check_test_data(model, test, asked_task)
 
     info = info_of(model)
     uses_graphs = settings.cuda_graph
@@ -188,7 +192,7 @@ def prepare(plan: Plan, device: torch.device, like: Setup | None = None) -> Setu
         model=model,
         precision=precision,
         dtype=dtype,
-        task=task,
+        task=with_stablemax(train.task) if settings.loss == "stablemax" else train.task,
         asked_task=asked_task,
         splits=splits,
         train=train,
@@ -198,8 +202,15 @@ def prepare(plan: Plan, device: torch.device, like: Setup | None = None) -> Setu
         start_only=start_only,
         uses_graphs=uses_graphs,
         trims_padding=is_ragged and info.head_only and not uses_graphs,
-        data_sha256=data_sha256,
-        validation_sha256=checked.data.digest(),
+        record=RunRecord(
+            settings=settings.stored(),
+            task=tasks.name_of(task),
+            wandb_id=(record and record.wandb_id) or secrets.token_hex(8),
+            data_sha256=data_sha256,
+            validation_sha256=checked.data.digest(),
+            base_sha256=plan.base_sha256,
+            attributes_sha256=plan.attributes_sha256,
+        ),
         summary=(
             f"{title_of(model)}; {len(data.parts[0].bounds) - 1:,} {noun} of {data.name}, "
             f"{len(validation):,} for validation; {reason}"
@@ -215,15 +226,16 @@ def not_imported(what: str, name: str) -> InputError:
     )
 
 
-def _notes_on_resuming(settings: Settings, record: RunRecord) -> list[str]:
-    """Refuse fewer steps than are done, and say what more steps mean for the learning rate."""
-    if settings.steps < record.step:
-        raise InputError(f"{settings.out}: is at update {record.step}, past {settings.steps} steps")
-    if settings.decay_steps is None or settings.steps <= max(settings.decay_steps, record.step):
+def _notes_on_schedule(settings: Settings, record: RunRecord | None) -> list[str]:
+    """Say so if updates are still to come after the learning rate's decay has ended."""
+    end = settings.decay_steps
+    if end is None or settings.steps <= max(end, record.step if record else 0):
         return []
+    floor = f"From there to update {settings.steps:,} the learning rate stays at 2% of its peak."
+    if record is None:
+        return [f"The decay ends at update {end:,}, as --decay-steps says. {floor}"]
     return [
-        f"The run keeps its stored schedule, whose decay ends at update {settings.decay_steps:,}. "
-        f"From there to update {settings.steps:,} the learning rate stays at 2% of its peak. For a "
+        f"The run keeps its stored schedule, whose decay ends at update {end:,}. {floor} For a "
         f"new schedule, start another run with --init {settings.out}."
     ]
 
@@ -260,20 +272,15 @@ def _asked_task(plan: Plan) -> Task | None:
 
 
 def _task_of_run(
-    asked: Task | None,
-    record: RunRecord | None,
-    data: DataSet,
-    model: Trainable,
-    *,
-    is_tuning: bool,
+    plan: Plan, asked: Task | None, model: Trainable, data: DataSet
 ) -> tuple[Task, str]:
     """Return the task, and a phrase that says why."""
-    if record is not None:
+    if plan.record is not None:
         shape = tuple(data.parts[0].inputs.shape[1:])
         earlier = asked or tasks.named(migrate.unrecorded_task(shape, data.classes))
         if earlier is not None:
             return earlier, f"task {tasks.name_of(earlier)}, as before"
-    return choose_task(model, data, asked, as_trained=is_tuning)
+    return choose_task(model, data, asked, as_trained=plan.settings.method == "finetune")
 
 
 def _new_model(settings: Settings, splits: tuple[DataSet, ...], device: torch.device) -> Trainable:
@@ -322,7 +329,9 @@ def _grow_puzzle_table(model: Any, data: DataSet) -> list[str]:
     ]
 
 
-def _dtype(settings: Settings, model: Trainable, device: torch.device) -> torch.dtype | None:
+def training_dtype(
+    settings: Settings, model: Trainable, device: torch.device
+) -> torch.dtype | None:
     """Return the dtype of the arithmetic, or None for a model that is to stay as it is."""
     if settings.precision != "auto":
         return getattr(torch, settings.precision)
@@ -352,7 +361,7 @@ def _remember_training(
         burn_in=settings.reading_burn_in,
         task=tasks.name_of(task),
         dtype=earlier.dtype if is_tuning else str(dtype).removeprefix("torch."),
-        head_tuned=earlier.head_tuned or is_tuning,
+        head_tuned=earlier.head_tuned or (is_tuning and not head_parameters(model, tied=True)),
         trained_on=seen_after(earlier.trained_on, task, data.parts[0]),
     )
     if info.takes_puzzle_identifiers and data.identifiers_sha256():
@@ -364,7 +373,7 @@ def _weights_behind(*results: Any) -> set[Tensor]:
     return {weight for result in tensors_in(results) for weight in leaves_behind(result)}
 
 
-def _check_trainable(probe: Probe, settings: Settings) -> set[Tensor]:
+def _check_trainable(probe: Probe, settings: Settings, *, is_new: bool) -> set[Tensor]:
     """Check what only training needs. Returns `Setup.start_only`."""
     model = probe.model
     data = probe.train.data
@@ -394,7 +403,7 @@ def _check_trainable(probe: Probe, settings: Settings) -> set[Tensor]:
             f"the model uses a weight of shape {tuple(stray.shape)} that is not among its "
             "parameters, and would be neither trained nor saved; make its owner an attribute"
         )
-    if settings.method == "finetune":
+    if settings.method == "finetune" and is_new:  # a resumed run goes on as it began
         tuned = probe.rollout(grad_steps=0)
         shared = _weights_behind(tuned.mean_logits) & _weights_behind(out.state)
         shared &= roles_of(model).get("head", shared)

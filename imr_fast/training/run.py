@@ -150,11 +150,11 @@ def run_training(
         trainer = Trainer(setup, folder, hooks)
         trainer.introduce()
         held.enter_context(advising("continue with --resume --out", folder))
-        trainer.train()
-        run = Run(folder, setup.settings, trainer.step, trainer.best_step, setup.model, None)
+        best_step = trainer.train()
+        run = Run(folder, setup.settings, trainer.step, best_step, setup.model, None)
         del trainer  # the evaluation sizes its batch by the memory that is free
         if setup.test is not None:
-            options = evaluation_options(setup.settings, setup.asked_task, hooks)
+            options = evaluation_options(setup, hooks)
             with setup.precision:
                 (run.report,) = evaluate_all([subject_of(setup, folder)], setup.test, **options)
         return run
@@ -340,10 +340,11 @@ def subject_of(setup: Setup, folder: Path) -> Subject:
     return Subject(setup.model, folder / EVALUATION, folder.name, setup.settings.seed)
 
 
-def evaluation_options(settings: Settings, task: Task | None, hooks: Hooks) -> dict[str, Any]:
+def evaluation_options(setup: Setup, hooks: Hooks) -> dict[str, Any]:
     """Return the keywords of a run's final evaluation."""
+    settings = setup.settings
     return {
-        "task": task,
+        "task": setup.asked_task,
         "metrics": hooks.metrics,
         "progress": lambda done, total: hooks.progress("evaluating", done, total, {}),
         "depth": settings.test_depth,

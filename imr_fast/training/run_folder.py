@@ -1,26 +1,32 @@
-"""The run folder: its checkpoints' record of the run, its settings and its logs.
+"""The run folder: its checkpoints with their record of the run, its settings and its logs.
 
 Only a run's own files are replaced, each once its successor is there.
 """
 
 import collections
 import contextlib
+import functools
 import importlib.util
 import json
 import math
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
-from imr_fast import distributed
-from imr_fast.checkpoints.format import Checkpoint, read_checkpoint
+import torch
+
+from imr_fast import distributed, startup
+from imr_fast.checkpoints.format import Checkpoint, fill_model, read_checkpoint, write_checkpoint
+from imr_fast.core.identity import model_identity
+from imr_fast.core.model import Trainable, info_of
 from imr_fast.errors import InputError
 from imr_fast.files import PARTIAL, begins_with, path_of, refuse_to_replace, write_text
 from imr_fast.reports import write as reports
 from imr_fast.training.algorithms import LOSSES
 from imr_fast.training.config import Settings, read_settings
+from imr_fast.training.memory import MemoryPlan
 from imr_fast.training.optim import lr_factor
 
 LAST = "last.safetensors"
@@ -37,31 +43,32 @@ class Best(TypedDict):
     """The update with the highest selection score so far, and that score."""
 
     step: int
-    merit: list[float]
+    score: list[float]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class RunRecord:
-    """What a checkpoint's header says of its run.
+    """What a checkpoint's header says of its run. The trainer keeps it up to date.
 
     Attributes:
         validated_at: The last update that was validated.
         kernels: The choice of kernels as text, and `backend` its first word.
-        footprint: The fields of the MemoryPlan.
+        memory_plan: The fields of the MemoryPlan.
+        validation_sha256: The identity of the data on which `best` was scored.
         base_sha256: The identity of the model whose head is fine-tuned.
         attributes_sha256: The identity of the user's own model without its weights, at the start of
             the run and at this checkpoint.
     """
 
     settings: dict[str, Any]
-    step: int
-    validated_at: int | None
-    best: Best | None
+    step: int = 0
+    validated_at: int | None = None
+    best: Best | None = None
     task: str | None
-    backend: str
-    kernels: str
-    footprint: dict[str, Any] | None
-    wandb_id: str | None
+    backend: str = ""
+    kernels: str = ""
+    memory_plan: dict[str, Any] | None = None
+    wandb_id: str | None = None
     data_sha256: str
     validation_sha256: str | None
     base_sha256: str | None
@@ -69,7 +76,17 @@ class RunRecord:
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "RunRecord":
-        return RunRecord(**checkpoint.run or {})
+        run = dict(checkpoint.run or {})
+        run.setdefault("memory_plan", run.pop("footprint", None))  # TEMPORARY
+        if run["best"] and "merit" in run["best"]:  # TEMPORARY
+            run["best"] = Best(step=run["best"]["step"], score=run["best"]["merit"])
+        return RunRecord(**run)
+
+    def memory_plan_for(self, settings: Settings) -> MemoryPlan | None:
+        """Return the plan that a resumed run keeps, to round alike, unless `settings` change it."""
+        names = ("lean", "micro_batch", "device")
+        is_same = all(self.settings.get(name) == getattr(settings, name) for name in names)
+        return MemoryPlan(**self.memory_plan) if self.memory_plan and is_same else None
 
 
 def holds_run(folder: Path) -> bool:
@@ -155,6 +172,7 @@ class Meter:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._sums: dict[str, float] = collections.defaultdict(float)
+        self._startup_seconds = startup.seconds()
 
     def add(self, **sums: float) -> None:
         for name, value in sums.items():
@@ -169,25 +187,32 @@ class Meter:
         line["outer_steps"] = sums["outer_steps"] / sums["ended"] if sums["ended"] else None
         line["lr"] = self._settings.lr * lr_factor(self._settings, step)
         line["examples_per_second"] = sums["timed_updates"] * batch / sums["seconds"] or None
-        if sums["startup_seconds"]:
-            line["startup_seconds"] = sums["startup_seconds"]
+        if startup.seconds() > self._startup_seconds:
+            line["startup_seconds"] = startup.seconds() - self._startup_seconds
+        self._startup_seconds = startup.seconds()
         sums.clear()
         return line
 
 
 class RunFolder:
-    """Writes a run's settings and logs. Every process calls it, and only the first one writes."""
+    """Writes a run's files. Every process calls it, and only the first one writes.
 
-    def __init__(self, path: Path, settings: Settings) -> None:
+    Attributes:
+        has_last: Whether LAST is this run's, and not absent or that of a run which it replaces.
+    """
+
+    def __init__(self, path: Path, settings: Settings, model: Trainable) -> None:
         self.path = path
+        self.has_last = settings.resume
         self._settings = settings
-        self._metrics = path / METRICS  # over an earlier run, a scratch file until `take_over`
+        self._model = model
+        self._metrics = path / METRICS  # over an earlier run, a scratch file until `_take_over`
         self._earlier_events: list[Path] = []
         self._tensorboard: Any = None
         self._wandb: Any = None
 
     @contextlib.contextmanager
-    def opened(self, step: int, wandb_id: str) -> Iterator[None]:
+    def opened(self, step: int, wandb_id: str | None) -> Iterator[None]:
         """Open the logs of a run that is at update `step`."""
         try:
             distributed.on_first(lambda: self._open(step, wandb_id))
@@ -198,7 +223,7 @@ class RunFolder:
             if self._wandb:
                 self._wandb.finish()
 
-    def _open(self, step: int, wandb_id: str) -> None:
+    def _open(self, step: int, wandb_id: str | None) -> None:
         path = self.path
         settings = self._settings
         for name in _FILES:
@@ -246,7 +271,38 @@ class RunFolder:
         if self._wandb:
             self._wandb.log(known, step=step)
 
-    def take_over(self) -> None:
+    def save(self, name: str, record: RunRecord, sections: dict[str, Any]) -> None:
+        """Write the model to BEST or LAST, with further `sections` of tensors."""
+
+        def write() -> None:
+            if name == BEST:
+                self._drop_report()
+            write_checkpoint(
+                self.path / name,
+                self._model,
+                sections=sections,
+                run=asdict(record),
+                base_sha256=self._frozen_sha256,
+            )
+            if name == LAST:
+                self._take_over()
+
+        distributed.on_first(write)
+        self.has_last |= name == LAST
+
+    def load(self, name: str, *, ema: bool) -> int:
+        """Make the model that of BEST or LAST. Returns that checkpoint's update."""
+        checkpoint = distributed.on_first(lambda: read_checkpoint(self.path / name))
+        fill_model(self._model, checkpoint, ema=ema)
+        torch.clear_autocast_cache()
+        return RunRecord.of(checkpoint).step
+
+    @functools.cached_property
+    def _frozen_sha256(self) -> str | None:
+        """The identity of a language model's base, which is too large to hash at each save."""
+        return model_identity(self._model, head=False) if info_of(self._model).head_only else None
+
+    def _take_over(self) -> None:
         """Replace an earlier run's settings and logs, once this one has a last checkpoint."""
         if self._metrics.name != METRICS:
             write_text(self.path / SETTINGS, self._settings.to_yaml())
@@ -254,7 +310,7 @@ class RunFolder:
         while self._earlier_events:
             self._earlier_events.pop().unlink(missing_ok=True)
 
-    def drop_report(self) -> None:
+    def _drop_report(self) -> None:
         """Delete the report in eval/, since the checkpoint that it describes is being replaced."""
         for path in reports.written_in(self.path / EVALUATION, reports.REPORT):
             path.unlink()

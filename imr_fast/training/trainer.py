@@ -4,14 +4,13 @@ Comments mark lines 1, 2 and 13 to 17 of the algorithm. Lines 3 to 12 are `inner
 engine/rollout.py, and the terms of the loss are in algorithms.py.
 
 An update reads no value on the host, and leaves its results in tensors that are older than it. So
-the host can queue a stretch of updates without waiting, and each can be a CUDA graph.
+the host can queue a stretch of updates without waiting, and each can be a CUDA graph. Read
+`self._staged(method)()` as `method()`: it only lets a part of an update be a graph of its own.
 """
 
-import collections
 import contextlib
 import dataclasses
 import functools
-import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,14 +19,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from imr_fast import distributed, startup, tasks
-from imr_fast.checkpoints.format import Checkpoint, fill_model, read_checkpoint, write_checkpoint
+from imr_fast import distributed, startup
+from imr_fast.checkpoints.format import Checkpoint
 from imr_fast.checkpoints.load import adam_moments
 from imr_fast.core.identity import model_identity
-from imr_fast.core.model import device_of, info_of, provenance_of, set_provenance
-from imr_fast.core.noise import Noise, seeded
+from imr_fast.core.model import device_of, provenance_of, set_provenance
+from imr_fast.core.noise import Noise
 from imr_fast.core.task import LabelledBatch
 from imr_fast.core.tensors import (
     State,
@@ -37,7 +36,6 @@ from imr_fast.core.tensors import (
     select_rows,
     tensors_in,
 )
-from imr_fast.data.hashing import host_seeds
 from imr_fast.engine.cuda_graphs import GraphCache
 from imr_fast.engine.rollout import Output, inner_loop
 from imr_fast.engine.trajectory import Trajectory
@@ -48,12 +46,13 @@ from imr_fast.kernels import graphs, warn_once
 from imr_fast.kernels.registry import KernelPlan
 from imr_fast.signals import StopRequest
 from imr_fast.training import algorithms
-from imr_fast.training.algorithms import Figures, StateRelay, Term, Validator
-from imr_fast.training.data import Slots, Stream
-from imr_fast.training.memory import MemoryPlan, plan_memory
+from imr_fast.training.algorithms import Figures, StateRelay, Term, seeded_for_update
+from imr_fast.training.data import Slots
+from imr_fast.training.memory import plan_memory
 from imr_fast.training.optim import FlatOptimizer
 from imr_fast.training.prepare import Setup
 from imr_fast.training.run_folder import BEST, LAST, Best, Meter, RunFolder, RunRecord
+from imr_fast.training.validation import Validator, selection_score
 
 # Called with the stage ("training" or "evaluating"), the work done, its total, and new figures.
 Listener = Callable[[str, int, int, dict[str, Any]], None]
@@ -80,7 +79,7 @@ class Trainer:
 
     Attributes:
         step: The updates so far.
-        best_step: After `train`, the update whose weights the model has.
+        memory: Whether an update recomputes its activations, and its micro-batch.
         kernels: The choice of kernels, or for the user's own model the backend's name.
         follower: The trainer of another head, which reads this one's last states.
     """
@@ -89,13 +88,13 @@ class Trainer:
         self.setup = setup
         self.settings = settings = setup.settings
         self.model = setup.model.train()
-        self.task = setup.train.task
         self.device = device_of(self.model)
         self.hooks = hooks or Hooks()
-        self.folder = RunFolder(folder, settings)
-        self.validator = Validator(setup.validation, self.task, settings, self.hooks.metrics)
+        self.folder = RunFolder(folder, settings, self.model)
+        self.validator = Validator(setup, self.hooks.metrics)
         self.follower: Trainer | None = None
 
+        # What an update reads and writes, on the device.
         self.slots = Slots(self.model, setup.train, settings)
         ids = self.slots.ids
         self.randomness = algorithms.StepRandomness(settings, ids, self.slots.stretch, self.device)
@@ -107,38 +106,39 @@ class Trainer:
         self._midway: State | None = None  # between two terms of the progressive loss
         self._relay: StateRelay | None = None
 
+        # How far the run has come.
         self.step = 0
-        self.best_step = 0
-        self.best: Best | None = None
-        self._validated_at: int | None = None
-        self._is_saved = False
-        self._wandb_id = secrets.token_hex(8)
+        self.record = setup.record
         self._meter = Meter(settings)
         self._new_figures: dict[str, Any] = {}  # that the callbacks have not seen
-        self._startup_seconds = startup.seconds()
         if setup.plan.checkpoint is not None:
             self._restore(setup.plan.checkpoint)
         elif settings.method == "finetune" and settings.optimizer == "adam" and settings.init:
             self.optimizer.load_state_dict(adam_moments(settings.init))
 
+        # How updates are run. All processes take the first one's choices.
         self.slots.prefetch(1)
-        # All processes take the first one's choices.
-        self.memory = distributed.gather(self._choose_memory_plan())[0]
+        memory = setup.plan.record and setup.plan.record.memory_plan_for(settings)
+        memory = memory or plan_memory(setup.probe, settings, len(self.slots))
+        self.memory = distributed.gather(memory)[0]
         self.kernels = distributed.on_first(self._choose_kernels)
+        self.record.kernels = str(self.kernels)
+        self.record.backend = self.record.kernels.split()[0]
         self.graphs = GraphCache(self.device, "the update", large=True)
         # Collectives lie between graphs, and the progressive loss differs from update to update.
         self._is_one_graph = not distributed.is_active() and settings.method != "progressive"
-        self._attributes = setup.plan.attributes_sha256[:1]
+        self._captured_attributes = self.record.attributes_sha256[:1]
         self._may_queue = 2  # updates
         self._is_first_update = True
         self._is_changing_weights = False
-        if self.hooks.metrics:
-            self.validator.check_metrics(setup.probe)
 
     # Algorithm 1
 
-    def train(self) -> None:
-        """Update, log, validate and save until the run has its steps. End on the best checkpoint.
+    def train(self) -> int:
+        """Update, log, validate and save until the run has its steps.
+
+        Returns:
+            The update of the best checkpoint, whose weights the model now has.
 
         Raises:
             KeyboardInterrupt: A signal came, and the run is saved.
@@ -148,13 +148,11 @@ class Trainer:
         with StopRequest() as stop, self._announced(), contextlib.ExitStack() as stack:
             stack.callback(self._free_graphs)
             for trainer in group:
-                stack.enter_context(trainer.folder.opened(trainer.step, trainer._wandb_id))
+                stack.enter_context(trainer.folder.opened(trainer.step, trainer.record.wandb_id))
                 with stop.at_once():
                     trainer._score_best_again()
             while True:  # line 2
-                due = [trainer for trainer in group if trainer._validation_is_due()]
-                if due:
-                    due[0]._validate_and_select(due[1:], stop)
+                self._validate_and_select(group, stop)
                 for trainer in group:
                     trainer._call_back()
                 if self.step >= self.settings.steps:
@@ -162,18 +160,15 @@ class Trainer:
                 stopped = self.advance(self._updates_until_due(), stop)
                 if self.follower:
                     self.follower.advance(self.step - self.follower.step)
-                lines = [trainer._log_and_save(stopped=stopped) for trainer in group]
-                # Only after all the saving, since printing fails once a terminal is gone.
-                for trainer, line in zip(group, lines, strict=True):
-                    trainer._tell(line)
+                self._log_and_save(group, stopped=stopped)
                 if stopped:
                     self._call_back()
                     raise stop.interruption()
-            # line 17
             with stop.at_once():  # a signal during the last save still counts
                 for trainer in group:
-                    trainer.best_step = trainer._load(BEST, ema=True).step
                     trainer.model.eval().zero_grad()
+                best_steps = [trainer.folder.load(BEST, ema=True) for trainer in group]
+            return best_steps[0]  # line 17
 
     def train_step(self) -> None:
         """Take one optimizer update, by the run's method."""
@@ -183,11 +178,7 @@ class Trainer:
         elif self.settings.method == "finetune":
             self._staged(self.head_step)()
         else:
-            is_built_in = info_of(self.model).built_in
-            terms = algorithms.progressive_terms(
-                self.settings, self.step + 1, is_built_in=is_built_in
-            )
-            for term in terms:
+            for term in algorithms.progressive_terms(self.settings, self.model, self.step + 1):
                 self._staged(self.progressive_step, term)()
         distributed.add_up(self.optimizer.buffer)
         self._staged(self._update_weights)()  # line 15
@@ -196,14 +187,11 @@ class Trainer:
         """Run one inner loop in every slot, and backpropagate its loss: deep supervision."""
         settings = self.settings
         term = Term(settings.depth, settings.burn_in, settings.grad_steps, halting=True)
-        is_new = self.slots.outer_steps == 0
+        is_new = self.slots.outer_steps == 0  # line 1: these take the model's own start
         states, halts = [], []
         for rows in self._micro_batches():
             batch = self._batch(rows)
-            # line 1: a new example takes the model's own start, and the others their carried state
-            trajectory = self._trajectory(batch, rows, self.slots.state, is_new)
-            with self.setup.precision:
-                out = inner_loop(trajectory, **self._loop_options(term))  # lines 3 to 12
+            out = self._inner_loop(batch, rows, term, self.slots.state, is_new)  # lines 3 to 12
             loss = self._loss(out, batch, term)  # line 13
             self.optimizer.backward(loss)  # line 14
             states.append(out.state)
@@ -228,8 +216,7 @@ class Trainer:
                 state = self._relay.get(row, rows)
                 out = algorithms.read_last_state(self.model, batch.x, state, self.kernels)
             else:
-                with self.setup.precision:
-                    out = inner_loop(self._trajectory(batch, rows), **self._loop_options(term))
+                out = self._inner_loop(batch, rows, term)
                 if self._relay:
                     self._relay.put(row, rows, out.state)
             self.optimizer.backward(self._loss(out, batch, term))
@@ -239,9 +226,7 @@ class Trainer:
         states = []
         for rows in self._micro_batches():
             batch = self._batch(rows)
-            trajectory = self._trajectory(batch, rows, self._midway if term.goes_on else None)
-            with self.setup.precision:
-                out = inner_loop(trajectory, **self._loop_options(term))
+            out = self._inner_loop(batch, rows, term, self._midway if term.goes_on else None)
             if term.grad_steps is None:
                 states.append(out.state)
             else:
@@ -254,11 +239,11 @@ class Trainer:
     def _zero_grad(self) -> None:
         self.optimizer.zero_grad()
         self.figures.sums.zero_()
-        if not distributed.is_active():  # or else `_take_step` has done it, for all processes
+        if not distributed.is_active():  # or else `_updating` has done it, for all processes
             self._weigh_batch()
 
     def _weigh_batch(self) -> None:
-        weights = LabelledBatch(self.task, *self.slots.examples()).weight
+        weights = LabelledBatch(self.setup.task, *self.slots.examples()).weight
         self._batch_weight.copy_(weights.sum(dtype=self._batch_weight.dtype))
 
     def _micro_batches(self) -> list[slice]:
@@ -271,18 +256,19 @@ class Trainer:
             length = int((x >= 0).sum(1).max())
             x = x[:, :length]
             target = target[:, :length]
-        return LabelledBatch(self.task, x, target)
+        return LabelledBatch(self.setup.task, x, target)
 
-    def _trajectory(
+    def _inner_loop(
         self,
         batch: LabelledBatch,
         rows: slice,
+        term: Term,
         state: State | None = None,
         is_new: Tensor | None = None,
-    ) -> Trajectory:
-        """Return those slots' trajectory from `state`, or where they are new from the start."""
+    ) -> Output:
+        """Roll those slots out from `state`, or where they are new from the model's own start."""
         table = self.optimizer.table
-        return Trajectory(
+        trajectory = Trajectory(
             self.model,
             table.look_up(batch.x, rows) if table else batch.x,
             state=select_rows(state, rows),
@@ -292,15 +278,15 @@ class Trainer:
             backend=self.kernels,
             is_seeded=True,
         )
-
-    def _loop_options(self, term: Term) -> dict[str, Any]:
-        return {
-            "depth": term.depth,
-            "burn_in": self.settings.burn_in_for(term.depth, term.burn_in),
-            "grad_steps": term.grad_steps,
-            "lean": self.memory.lean,
-            "detach": not self.settings.state_penalty,
-        }
+        with self.setup.precision:
+            return inner_loop(
+                trajectory,
+                depth=term.depth,
+                burn_in=self.settings.burn_in_for(term.depth, term.burn_in),
+                grad_steps=term.grad_steps,
+                lean=self.memory.lean,
+                detach=not self.settings.state_penalty,
+            )
 
     def _loss(self, out: Output, batch: LabelledBatch, term: Term) -> Tensor:
         return algorithms.compute_loss(
@@ -329,24 +315,28 @@ class Trainer:
         Returns:
             Whether the stretch ended because any process was asked to `stop`.
         """
-        began = time.perf_counter()
-        startup_before = startup.seconds()
+        began = time.perf_counter() - startup.seconds()  # captures are no part of the rate
         steps = range(self.step + 1, self.step + 1 + min(count, self.slots.stretch))
         self.slots.prefetch(len(steps))
         self.randomness.prefetch(steps)
-        queued: collections.deque[torch.cuda.Event] = collections.deque()
+        queued: list[torch.cuda.Event] = []
         timed = 0
+        update = self._graphed(self.train_step) if self._is_one_graph else self.train_step
         for step in steps:
-            if len(queued) >= self._may_queue:
-                queued.popleft().synchronize()
             before = startup.seconds()
-            with self._seeded(step):
-                self._take_step()
-            self.step = step
-            timed += startup.seconds() == before  # a capture is no part of the rate
-            event = record_event(self.device)
-            if event is not None:
-                queued.append(event)
+            with self._updating(step, queued):
+                while True:  # until the weights change, an update can begin again
+                    try:
+                        update()
+                        break
+                    except torch.OutOfMemoryError:
+                        smaller = self.memory.smaller(self.settings)
+                        if smaller is None or self._is_changing_weights:
+                            raise
+                    self._free_graphs()
+                    self.note(f"out of memory with {self.memory}; going on with {smaller}")
+                    self.memory = smaller
+            timed += startup.seconds() == before
             stopped = distributed.anyone(stop is not None and stop.requested)
             if stopped:
                 break
@@ -354,21 +344,19 @@ class Trainer:
             self.slots.prefetch(len(steps) + self.slots.stretch)
 
         self._meter.add(**self._read_figures())
-        seconds = time.perf_counter() - began - (startup.seconds() - startup_before)
-        self._meter.add(
-            updates=self.step - steps[0] + 1,
-            timed_updates=timed,
-            seconds=seconds,
-            startup_seconds=startup.seconds() - self._startup_seconds,
-        )
-        self._startup_seconds = startup.seconds()
+        seconds = time.perf_counter() - startup.seconds() - began
+        self._meter.add(updates=self.step - steps[0] + 1, timed_updates=timed, seconds=seconds)
         self._may_queue = max(2, int(QUEUED_SECONDS * timed / seconds))
         return stopped
 
-    def _take_step(self) -> None:
-        """Run `train_step`. Until the weights change, it can begin again with less memory."""
+    @contextlib.contextmanager
+    def _updating(self, step: int, queued: list[torch.cuda.Event]) -> Iterator[None]:
+        """Set up one update, and count it. `queued` marks those that the GPU may not have done."""
+        if len(queued) >= self._may_queue:
+            queued.pop(0).synchronize()
+        self._is_changing_weights = False
         torch.clear_autocast_cache()  # a caller's autocast may hold weights that have no gradient
-        with contextlib.ExitStack() as stack:
+        with seeded_for_update(self.settings, step, self.device), contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(self.optimizer.others_frozen())
             if self.settings.cuda_graph is False:  # then the model's own loops make none either
@@ -380,20 +368,11 @@ class Trainer:
             if distributed.is_active():
                 self._staged(self._weigh_batch)()
                 distributed.add_up(self._batch_weight)
-
-            train_step = self._graphed(self.train_step) if self._is_one_graph else self.train_step
-            while True:
-                self._is_changing_weights = False
-                try:
-                    train_step()
-                    break
-                except torch.OutOfMemoryError:
-                    smaller = self.memory.smaller(self.settings)
-                    if smaller is None or self._is_changing_weights:
-                        raise
-                self._free_graphs()
-                self.note(f"out of memory with {self.memory}; going on with {smaller}")
-                self.memory = smaller
+            yield
+        self.step = step
+        event = record_event(self.device)
+        if event is not None:
+            queued.append(event)
         if self.graphs.obstacle:
             warn_once(
                 f"training without a CUDA graph, since the update {self.graphs.obstacle}; "
@@ -439,7 +418,7 @@ class Trainer:
         totals.zero_()
         if failed_at:
             last = self.folder.path / LAST
-            is_kept = self._is_saved and last.exists()
+            is_kept = self.folder.has_last and last.exists()
             raise DivergedError(
                 f"the loss or its gradient turned non-finite in update {int(failed_at[0])}; "
                 + (f"{last} is the last good checkpoint" if is_kept else "nothing was saved")
@@ -447,46 +426,32 @@ class Trainer:
         self.slots.known_finished = finished.astype(np.int64)
         return dict(zip(Figures.names, sums.tolist(), strict=True))
 
-    def _seeded(self, step: int) -> contextlib.AbstractContextManager[None]:
-        """Seed what a module draws by itself in that update, such as its dropout."""
-        (seed,) = host_seeds(self.settings.seed, Stream.MODULE, step, distributed.rank())
-        return seeded(int(seed), self.device)
-
     def lead(self, follower: "Trainer") -> None:
         """Let another head train on the last states of this one's rollouts, in step with it."""
         like = self.setup.train.samples[0].state
         self._relay = follower._relay = StateRelay(like, self.slots.stretch, len(self.slots))
         self.follower = follower
 
-    # Choosing the memory plan and the kernels. A resumed run keeps its own, to round alike.
-
-    def _choose_memory_plan(self) -> MemoryPlan:
-        record = self.setup.plan.record
-        if record and record.footprint:
-            names = ("lean", "micro_batch", "device")
-            if all(record.settings.get(name) == getattr(self.settings, name) for name in names):
-                return MemoryPlan(**record.footprint)
-        return plan_memory(self.setup.probe, self.settings, len(self.slots))
+    # The kernels. A resumed run keeps its own, to round alike.
 
     def _choose_kernels(self) -> KernelPlan | str:
         record = self.setup.plan.record
         asked = self.settings.backend
-        if record and asked in ("auto", record.backend):
-            # On a GPU, a job too short to repay the check of the kernels had none.
-            was_short = (asked, record.kernels, self.device.type) == ("auto", "reference", "cuda")
-            try:
-                if not was_short:
-                    is_plan = " " in record.kernels
-                    return self._bind(
-                        KernelPlan.parse(record.kernels) if is_plan else record.kernels
-                    )
-            except BackendError as error:
-                warn_once(f"the resumed run changes its kernels, since {error}")
+        if record is None or asked not in ("auto", record.backend):
+            return self._bind(asked)
+        if (asked, record.kernels, self.device.type) == ("auto", "reference", "cuda"):
+            return self._bind(asked)  # it may have been too short to repay the kernels' check
+        try:
+            is_plan = record.kernels != record.backend
+            return self._bind(KernelPlan.parse(record.kernels) if is_plan else record.backend)
+        except BackendError as error:
+            warn_once(f"the resumed run changes its kernels, since {error}")
         return self._bind(asked)
 
     def _bind(self, backend: KernelPlan | str) -> KernelPlan | str:
         x, _ = self.slots.examples(slice(self.memory.micro_batch))
-        with evaluating(self.model), torch.enable_grad(), self._seeded(0), self._announced():
+        seeded = seeded_for_update(self.settings, 0, self.device)
+        with evaluating(self.model), torch.enable_grad(), seeded, self._announced():
             return self.model.bind(x, Noise(0.0), backend).kernel_plan or backend
 
     def _announced(self) -> contextlib.AbstractContextManager[Any]:
@@ -495,17 +460,13 @@ class Trainer:
         batch = self.memory.micro_batch
         return startup.job(examples=examples, depth=self.settings.depth, batch=batch)
 
-    @property
-    def backend(self) -> str:
-        return self.kernels if isinstance(self.kernels, str) else self.kernels.backend
-
     # Logging
 
     def introduce(self) -> None:
         """Say what the run is, and all that its user must know before the first update."""
         setup = self.setup
         self.note(
-            f"{self.folder.path}: {setup.summary}; {self.backend} backend, "
+            f"{self.folder.path}: {setup.summary}; {self.record.backend} backend, "
             f"{setup.dtype or 'its own precision'}, noise {self.settings.noise}"
         )
         if self.memory.micro_batch < len(self.slots) and self.settings.micro_batch is None:
@@ -517,37 +478,41 @@ class Trainer:
         self._tell({"note": text})
 
     def _tell(self, figures: dict[str, Any]) -> None:
-        if figures:
-            self.hooks.progress("training", self.step, self.settings.steps, figures)
+        self.hooks.progress("training", self.step, self.settings.steps, figures)
 
     def _log(self, figures: dict[str, Any]) -> dict[str, Any]:
         self.folder.log(self.step, figures)
         self._new_figures |= figures
         return figures
 
-    def _log_and_save(self, *, stopped: bool) -> dict[str, Any]:
-        """Do whichever is due after a stretch. Returns the figures that were logged."""
-        line = {}
-        if stopped or self.step % self.settings.log_every == 0 or self.step == self.settings.steps:
-            line = self._log(self._meter.take_line(self.step))
-        if stopped or self.step % self.settings.checkpoint_every == 0:
-            self.save(LAST)
-        return line
+    def _log_and_save(self, group: Sequence["Trainer"], *, stopped: bool) -> None:
+        """Do for each trainer whichever is due after a stretch."""
+        settings = self.settings
+        lines = {}
+        for trainer in group:
+            if stopped or self.step % settings.log_every == 0 or self.step == settings.steps:
+                lines[trainer] = trainer._log(trainer._meter.take_line(self.step))
+            if stopped or self.step % settings.checkpoint_every == 0:
+                trainer.save(LAST)
+        for trainer, line in lines.items():  # after the saving, since a lost terminal fails here
+            trainer._tell(line)
 
     def _call_back(self) -> None:
         """Show the callbacks this update's figures, and notice what any hook has changed."""
         figures, self._new_figures = self._new_figures, {}
         if not figures:
             return
+        modes = {module: module.training for module in self.model.modules()}
         for callback in self.hooks.callbacks:
-            with _keeping_modes(self.model):
-                callback(self.step, dict(figures), self.model)
+            callback(self.step, dict(figures), self.model)
+            for module, training in modes.items():  # or its eval() would switch dropout off
+                module.training = training
         # A graph would go on with the attributes that it was captured with.
-        if self._attributes and self.setup.uses_graphs and graphs.allowed(self.device):
+        if self._captured_attributes and self.setup.uses_graphs and graphs.allowed(self.device):
             attributes = [model_identity(self.model, weights=False)]
-            if attributes != self._attributes:
+            if attributes != self._captured_attributes:
                 self.graphs.clear()
-            self._attributes = attributes
+            self._captured_attributes = attributes
 
     def _updates_until_due(self) -> int:
         """Return the updates up to the next log line, checkpoint or validation."""
@@ -558,7 +523,7 @@ class Trainer:
     # Validation
 
     def _validation_is_due(self) -> bool:
-        if self._validated_at == self.step:
+        if self.record.validated_at == self.step:
             return False
         if self.step == self.settings.steps:
             return True
@@ -566,71 +531,57 @@ class Trainer:
             return self.settings.method == "finetune"
         return self.step % self.settings.validate_every == 0
 
-    def _validate_and_select(self, followers: Sequence["Trainer"], stop: StopRequest) -> None:
-        group = [self, *followers]
+    def _validate_and_select(self, group: Sequence["Trainer"], stop: StopRequest) -> None:
+        """Validate the averaged weights of those that are due, and save each one that is best."""
+        group = [trainer for trainer in group if trainer._validation_is_due()]
+        if not group:
+            return
+        first = group[0]
         for trainer in group:
             trainer.save(LAST)  # first, so that a long validation can be cut short at no cost
         with stop.at_once(), contextlib.ExitStack() as stack:
             for trainer in group:
                 stack.enter_context(trainer.optimizer.averaged())
-            results = self.validate(followers)
+            models = [trainer.model for trainer in group]
+            results = first.validator.validate(
+                models, first.kernels, first.memory, self._free_graphs
+            )
 
         lines = []
         for trainer, figures in zip(group, results, strict=True):
-            trainer._validated_at = self.step
-            score = trainer.validator.selection_score(figures)
-            if trainer.best is None or score > trainer.best["merit"]:
-                trainer.best = Best(step=self.step, merit=score)
-                distributed.on_first(trainer.folder.drop_report)
+            record = trainer.record
+            record.validated_at = self.step
+            score = selection_score(trainer.settings, figures)
+            if record.best is None or score > record.best["score"]:
+                record.best = Best(step=self.step, score=score)
                 trainer.save(BEST)
             lines.append(trainer._log({f"validation_{k}": v for k, v in figures.items()}))
             trainer.save(LAST)
         for trainer, line in zip(group, lines, strict=True):
             trainer._tell(line)
 
-    def validate(self, followers: Sequence["Trainer"] = ()) -> list[dict[str, float]]:
-        """Return the validation figures of the model as it is, and then of each follower's."""
-        models = [trainer.model for trainer in (self, *followers)]
-        for model in models:
-            distributed.share(model.buffers())
-        size = self.memory.micro_batch
-        has_freed = False
-        while True:
-            try:
-                with evaluating(nn.ModuleList(models)), self._seeded(0), self.setup.precision:
-                    sums = self.validator.sums(models, self.kernels, size)
-                return [self.validator.figures(row) for row in distributed.add_up(sums).tolist()]
-            except torch.OutOfMemoryError:
-                if has_freed and size == 1:
-                    raise
-            # The first retry only drops the graphs, and each later one halves the batch.
-            if has_freed:
-                size = (size + 1) // 2
-            self._free_graphs()
-            has_freed = True
-
     def _score_best_again(self) -> None:
         """Score a resumed run's best checkpoint anew, if its score is from other data."""
-        record = self.setup.plan.record
-        if not (record and self.best) or record.validation_sha256 == self.setup.validation_sha256:
+        stored = self.setup.plan.record
+        record = self.record
+        if not (stored and stored.best) or stored.validation_sha256 == record.validation_sha256:
             return
-        self.best = None
+        record.best = None
         if distributed.on_first((self.folder.path / BEST).exists):
-            step = self._load(BEST, ema=True).step
+            provenance = provenance_of(self.model)
+            step = self.folder.load(BEST, ema=True)
             try:
-                (figures,) = self.validate()
+                (figures,) = self.validator.validate(
+                    [self.model], self.kernels, self.memory, self._free_graphs
+                )
             finally:
-                self._load(LAST, ema=False)
-            self.best = Best(step=step, merit=self.validator.selection_score(figures))
-        if self.best is None or record.validation_sha256 is not None:
-            self._validated_at = None
+                self.folder.load(LAST, ema=False)
+                set_provenance(self.model, provenance)
+            record.best = Best(step=step, score=selection_score(self.settings, figures))
+        if record.best is None or stored.validation_sha256:  # the data is known to be new
+            record.validated_at = None
 
     # Checkpoints
-
-    @functools.cached_property
-    def _frozen_sha256(self) -> str | None:
-        """The identity of a language model's base, which is too large to hash at each save."""
-        return model_identity(self.model, head=False) if info_of(self.model).head_only else None
 
     def save(self, name: str) -> None:
         """Write BEST, or LAST with all that resuming needs."""
@@ -640,62 +591,20 @@ class Trainer:
             sections["slots"] = self.slots.state_dict()
         if not all(weight.isfinite().all() for weight in self.optimizer.weights.values()):
             raise DivergedError(f"the weights turned non-finite in update {self.step}")
-        setup = self.setup
-        attributes = setup.plan.attributes_sha256[:1]
-        if attributes:
-            attributes.append(model_identity(self.model, weights=False))
-        record = RunRecord(
-            settings=self.settings.stored(),
-            step=self.step,
-            validated_at=self._validated_at,
-            best=self.best,
-            task=tasks.name_of(setup.task),
-            backend=self.backend,
-            kernels=str(self.kernels),
-            footprint=dataclasses.asdict(self.memory),
-            wandb_id=self._wandb_id,
-            data_sha256=setup.data_sha256,
-            validation_sha256=setup.validation_sha256,
-            base_sha256=setup.plan.base_sha256,
-            attributes_sha256=attributes,
-        )
-        path = self.folder.path / name
-        run = dataclasses.asdict(record)
-        distributed.on_first(
-            lambda: write_checkpoint(
-                path, self.model, sections=sections, run=run, base_sha256=self._frozen_sha256
-            )
-        )
-        if name == LAST:
-            self._is_saved = True
-            distributed.on_first(self.folder.take_over)
+        record = self.record
+        record.step = self.step
+        record.memory_plan = dataclasses.asdict(self.memory)
+        if record.attributes_sha256:
+            present = model_identity(self.model, weights=False)
+            record.attributes_sha256 = [record.attributes_sha256[0], present]
+        self.folder.save(name, record, sections)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        record = RunRecord.of(checkpoint)
+        stored = RunRecord.of(checkpoint)
         sections = checkpoint.sections
-        self.step = record.step
-        self.best = record.best
-        self._validated_at = record.validated_at
-        self._wandb_id = record.wandb_id or self._wandb_id
-        self._is_saved = True
+        self.step = stored.step
+        self.record.best = stored.best
+        self.record.validated_at = stored.validated_at
         self.optimizer.load_state_dict(sections.get("optimizer", {}), sections.get("ema"))
         self.optimizer.count.fill_(self.step)
         self.slots.load_state_dict(sections["slots"], like=self.setup.train.samples[0].state)
-
-    def _load(self, name: str, *, ema: bool) -> RunRecord:
-        """Put the weights of one of the run's checkpoints into the model. Returns its record."""
-        checkpoint = distributed.on_first(lambda: read_checkpoint(self.folder.path / name))
-        provenance = provenance_of(self.model)
-        fill_model(self.model, checkpoint, ema=ema)
-        set_provenance(self.model, provenance)
-        torch.clear_autocast_cache()
-        return RunRecord.of(checkpoint)
-
-
-@contextlib.contextmanager
-def _keeping_modes(model: nn.Module) -> Iterator[None]:
-    """Undo a callback's model.eval(), which would switch off dropout for the rest of the run."""
-    modes = {module: module.training for module in model.modules()}
-    yield
-    for module, training in modes.items():
-        module.training = training

@@ -16,15 +16,11 @@ from imr_fast.data.hashing import seeds_for
 from imr_fast.evaluation.preflight import Compatible
 from imr_fast.tasks.mazes.task import Pixels
 from imr_fast.tasks.sudoku.task import are_solutions
-from imr_fast.training.algorithms import (
-    outer_step_limits,
-    progressive_depths,
-    task_losses,
-    validation_window,
-)
+from imr_fast.training.algorithms import outer_step_limits, progressive_depths, with_stablemax
 from imr_fast.training.data import Sampler, Stream
 from imr_fast.training.optim import FlatOptimizer, lr_factor
 from imr_fast.training.presets import resolve
+from imr_fast.training.validation import validation_window
 from tests.helpers import assert_same, python
 from tests.training.runs import TINY, setup_of, trainer_of
 
@@ -76,8 +72,8 @@ def test_stablemax_and_how_cells_are_weighted():
     assert torch.autograd.gradcheck(stablemax_scores, logits.double(), atol=1e-4)
 
     target = torch.tensor([[0, -1], [0, 1]])  # each example counts alike
-    batch = LabelledBatch(imr_fast.Task(), target, target)
-    loss = task_losses(batch, logits.expand(2, 2, 4), resolve({"loss": "stablemax"})).sum()
+    batch = LabelledBatch(with_stablemax(imr_fast.Task()), target, target)
+    loss = batch.loss(logits.expand(2, 2, 4)).sum()
     assert loss.item() == pytest.approx(-math.log(3 / 6.5) * 1.5 - math.log(1 / 6.5) * 0.5)
     image = torch.tensor([0.0, 1.0, 1.0]).expand(1, 3, 1, 3)  # and each open pixel
     loss = LabelledBatch(Pixels(), image, torch.zeros(1, 1, 3).long()).loss(torch.zeros(1, 2, 1, 3))

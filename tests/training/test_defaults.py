@@ -14,6 +14,9 @@ import yaml
 from torch import nn
 
 import imr_fast
+from imr_fast.core.model import Provenance, set_provenance
+from imr_fast.training.config import Settings
+from imr_fast.training.prepare import training_dtype
 from tests import outside
 from tests.helpers import TINY, flags, small_eqr
 from tests.outside import running_maxima
@@ -351,3 +354,80 @@ def test_a_comparison_never_outlives_its_heads(command, monkeypatch):
     assert Path("all/comparison.md").exists()
     command(*heads, "--resume", "--steps", 4, "--no-evaluate")
     assert not Path("all/comparison.md").exists()
+
+
+@pytest.mark.parametrize(
+    ("method", "trained_in", "asked", "dtype"),
+    [
+        ("finetune", "bfloat16", "auto", torch.bfloat16),
+        ("finetune", "float32", "auto", torch.float32),
+        ("finetune", None, "auto", torch.float32),
+        ("finetune", "float32", "bfloat16", torch.bfloat16),
+        ("deep-supervision", "float32", "auto", torch.bfloat16),
+    ],
+)
+def test_a_gpu_fine_tunes_in_bfloat16_only_what_was_trained_in_it(
+    monkeypatch, method, trained_in, asked, dtype
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    model = small_eqr()
+    set_provenance(model, Provenance(dtype=trained_in))
+    settings = Settings(method=method, init="base", precision=asked)
+    assert training_dtype(settings, model, torch.device("cuda")) == dtype
+
+
+def test_every_target_of_a_dataset_must_be_a_whole_number():
+    x, y = running_maxima(600)
+    y = y.float()
+    y[1, 0] = torch.nan  # is not scored
+    settings = {
+        "model": outside.module,
+        "batch": 600,
+        "steps": 1,
+        "validation_data": (x[:4], y[:4]),
+    }
+    train(data=torch.utils.data.TensorDataset(x, y), **settings)
+    y[301, 0] = 2.5  # not in the sample that is checked beforehand
+    with pytest.raises(ValueError, match=r"not whole numbers.*2\.5"):
+        train(data=torch.utils.data.TensorDataset(x, y), **settings)
+
+
+def test_stablemax_reaches_a_loss_that_builds_on_the_default_one():
+    seen = []
+
+    class Doubled(imr_fast.Task):
+        def loss(self, logits, target, x):
+            seen.append(logits.dtype)
+            return 2 * super().loss(logits, target, x)
+
+    def first_loss(**settings):
+        run, _ = train(model=outside.module, data=running_maxima(20), steps=1, **settings)
+        return logged(run.folder, "task_loss")[0]
+
+    task = Doubled()
+    plain = {loss: first_loss(loss=loss) for loss in ("stablemax", "softmax")}
+    assert plain["stablemax"] != pytest.approx(plain["softmax"], rel=1e-4)
+    for loss, value in plain.items():
+        assert first_loss(loss=loss, task=task) == pytest.approx(2 * value)
+    assert set(seen) == {torch.float32} and type(task) is Doubled  # not the scores, in float64
+
+
+def test_a_run_says_which_of_the_named_validation_examples_it_leaves_out():
+    x, y = running_maxima(20)
+    np.savez("train.npz", inputs=x[:15], targets=y[:15])
+    np.savez("val.npz", inputs=x[12:], targets=y[12:])
+    _, said = train(model=outside.module, data="train.npz", validation_data="val.npz")
+    assert "3 of 8 validation examples are also training examples" in said
+
+
+def test_a_new_run_says_so_if_its_decay_ends_before_it_does():
+    Path("extended.yaml").write_text("steps: 8\ndecay_steps: 1\n")
+    notes = []
+    imr_fast.run_training(
+        "extended.yaml",
+        model=outside.module,
+        data=running_maxima(20),
+        progress=lambda *call: notes.append(call[-1].get("note", "")),
+        **QUICK,
+    )
+    assert any("decay ends at update 1" in note for note in notes)

@@ -235,5 +235,5 @@ def test_activations_are_kept_where_they_fit(
     monkeypatch.setattr(planning, "memory_of", lambda _: memory)
     settings = DT | {"grad_steps": 8, "depth": 8, "batch": 4, "steps": 1}
     command("train", *flags(settings), *arguments, "--out", "run")
-    chosen = last("run").run["footprint"]
+    chosen = last("run").run["memory_plan"]
     assert (chosen["lean"], chosen["micro_batch"] < 4) == (lean, is_split)

@@ -84,7 +84,7 @@ def test_any_sequence_of_commands_in_one_folder(monkeypatch, seed):
                 # Only a run that was asked to replace it, now or before its interruption.
                 assert action in ("overwrite", "resume") and run["settings"]["init"] is None
             else:
-                assert run["best"]["merit"] >= earlier["best"]["merit"]
+                assert run["best"]["score"] >= earlier["best"]["score"]
     left = 0
     assert imr_fast.run_training(resume=True, out="run", steps=12).report["examples"] == 5
 
