@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from imr_fast import tasks
@@ -14,7 +13,6 @@ from imr_fast.core.loop import LAST_CHANGED, MEAN_CHANGED, NON_FINITE
 from imr_fast.core.task import LabelledBatch, Task
 from imr_fast.core.tensors import by_example, join_rows, map_tensors, select_rows, upload
 from imr_fast.data.dataset import Part
-from imr_fast.engine.lyapunov import shortest_period
 from imr_fast.evaluation.early_stop import Extrapolation
 from imr_fast.evaluation.job import FIRST_METRIC, WRONG, Job, can_rerun, rounds_to_tf32
 from imr_fast.evaluation.metrics import (
@@ -60,21 +58,13 @@ class Segment:
     indices: np.ndarray
     length: int | None = None
 
-    @property
-    def examples(self) -> np.ndarray:
-        """Their numbers in the whole data."""
-        return self.first + self.indices
-
     def unpadded(
         self, task: Task, places: np.ndarray
     ) -> Iterator[tuple[np.ndarray, LabelledBatch]]:
         """Yield some of the examples on the CPU, in batches that need no padding."""
-        if not len(places):
-            return
-        if self.part.lengths is None:
-            yield places, LabelledBatch(task, *self.part.batch(self.indices[places]))
-            return
-        lengths = self.part.lengths[self.indices[places]]
+        lengths = np.zeros_like(places)
+        if self.part.lengths is not None:
+            lengths = self.part.lengths[self.indices[places]]
         for length in np.unique(lengths).tolist():
             some = places[lengths == length]
             yield some, LabelledBatch(task, *self.part.batch(self.indices[some], length))
@@ -117,7 +107,7 @@ class Collector:
         self._groups = groups
         self._election = election
         self._segment = segment
-        self._examples = segment.examples
+        self._examples = segment.first + segment.indices
         self._is_rerun = need == RERUN
         self._can_rerun = can_rerun(job.model)
         self._tf32 = rounds_to_tf32(job.model)
@@ -269,10 +259,11 @@ class Collector:
         outcomes = self._outcomes
         outcomes.residual[numbers] = newest(readings.residuals, RESIDUAL_WINDOW).max(0)
         seen = len(readings.returns) - ignored
-        returns = (readings.returns[:, rows] > 0) | (
-            np.arange(len(readings.returns))[:, None] >= seen
-        )
-        period = shortest_period(torch.from_numpy(returns.T)).numpy()
+        is_after_end = np.arange(len(readings.returns))[:, None] >= seen
+        returns = (readings.returns[:, rows] > 0) | is_after_end
+        period = np.zeros(len(rows), int)
+        for length in np.flatnonzero(returns.any(1))[::-1] + 1:  # so that the shortest stays
+            period[returns[length - 1 :: length].all(0)] = length
         outcomes.period[numbers] = np.where(period <= seen, period, 0)
         if readings.changes is not None:
             outcomes.logit_change[numbers] = newest(readings.changes, CONVERGENCE_WINDOW).mean(0)

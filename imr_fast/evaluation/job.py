@@ -25,9 +25,6 @@ from imr_fast.reports.report import READOUTS
 Metric = Callable[[Tensor, Tensor], Any]  # from logits and targets to (batch,)
 WRONG, LOSS, FIRST_METRIC = range(3)  # the places of an example's measures
 
-# It runs float32 on every device, as a named backend may not, and needs no check at first use.
-RERUN_BACKEND = "reference"
-
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -163,6 +160,11 @@ class Job:
         is_scored[0] = False
         return is_scored
 
+    def may_halt(self, depths: np.ndarray) -> np.ndarray:
+        """Mark the depths at which the halting logit is looked at."""
+        is_between = (self.burn_in < depths) & (depths < self.options.depth)
+        return is_between & (depths % self.options.halt_every == 0) & self.options.halt
+
     @property
     def rule(self) -> Rule | None:
         """The scoring of a fused loop that gives the same figures as `measure`, if there is one."""
@@ -198,8 +200,11 @@ class Job:
     @contextlib.contextmanager
     def in_float32(self) -> Iterator["Job"]:
         """Yield the job that runs an example again after it has overflowed float16."""
-        with in_float32(self.model) as model:
-            yield dataclasses.replace(self.on_backend(RERUN_BACKEND), model=model)
+        model: Any = copy.deepcopy(self.model)
+        model.compute_in(torch.float32)
+        with torch.autocast(self.device.type, enabled=False):
+            # This backend has float32 on every device, and needs no check at first use.
+            yield dataclasses.replace(self.on_backend("reference"), model=model)
 
 
 def compute_in(model: Any, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[Any]:
@@ -228,15 +233,6 @@ def dtype_of(model: object) -> torch.dtype | None:
 def can_rerun(model: object) -> bool:
     """Tell whether the model computes in float16 and could in float32. bfloat16 has that range."""
     return info_of(model).has_compute_in and dtype_of(model) == torch.float16
-
-
-@contextlib.contextmanager
-def in_float32(model: Any) -> Iterator[Reasoner]:
-    """Yield a copy of the model that computes in float32, even under the caller's autocast."""
-    wide = copy.deepcopy(model)
-    wide.compute_in(torch.float32)
-    with torch.autocast(device_of(model).type, enabled=False):
-        yield wide
 
 
 def rounds_to_tf32(model: object) -> bool:

@@ -6,8 +6,6 @@ each window, and hands it to a `Collector` for each head.
 """
 
 import abc
-import collections
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -119,12 +117,16 @@ class Workload(abc.ABC, Generic[T]):
 
 def drive(workload: Workload[T], size: int, device: torch.device) -> Iterator[T]:
     """Run all of a workload in batches of at most `size`, and yield what its readers return."""
-    reader: AsyncReader[T] = AsyncReader(device)
+    # Results are read one stretch late, so that a GPU has the next one to work on meanwhile.
+    unread: list[tuple[Callable[[], T], torch.cuda.Event | None]] = []
+    lag = 1 if runs_ahead(device) else 0
     count = len(workload.ended)
     started = 0
     active: Batch | None = None
     waiting: Batch | None = None  # new trajectories after their first stretch
     while True:
+        if len(unread) > lag:
+            yield _read_after(*unread.pop(0), device)
         rows = workload.running(active)
         ready = workload.running(waiting)
         if not len(rows):
@@ -138,7 +140,8 @@ def drive(workload: Workload[T], size: int, device: torch.device) -> Iterator[T]
         if room and waiting is None and started < count:
             waiting = workload.start(np.arange(started, min(count, started + size)))
             started += size
-            yield from reader.put(workload.advance(waiting, workload.steps_after(0)))
+            steps = workload.steps_after(0)
+            unread.append((workload.advance(waiting, steps), record_event(device)))
         elif active is None and waiting is None:
             break
         elif active is None:
@@ -152,8 +155,9 @@ def drive(workload: Workload[T], size: int, device: torch.device) -> Iterator[T]
             if workload.shrinks and smaller < len(active):
                 active = active.select(rows, smaller)
             steps = workload.steps_after(int(active.trajectory.depths.max()))
-            yield from reader.put(workload.advance(active, steps))
-    yield from reader.catch_up()
+            unread.append((workload.advance(active, steps), record_event(device)))
+    for read, event in unread:
+        yield _read_after(read, event, device)
 
 
 def runs_ahead(device: torch.device) -> bool:
@@ -170,44 +174,20 @@ def shrunk_size(rows: int, full: int, device: torch.device) -> int:
     return full
 
 
-class AsyncReader(Generic[T]):
-    """Calls readers one stretch late, so that a GPU has the next one to work on meanwhile."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._waiting: collections.deque[tuple[Callable[[], T], torch.cuda.Event | None]]
-        self._waiting = collections.deque()
-
-    def put(self, read: Callable[[], T]) -> Iterator[T]:
-        """Add a reader of the work that is queued so far, and yield what earlier ones find."""
-        self._waiting.append((read, record_event(self._device)))
-        return self.catch_up(leaving=1 if runs_ahead(self._device) else 0)
-
-    def catch_up(self, leaving: int = 0) -> Iterator[T]:
-        """Call all readers but the newest `leaving`."""
-        while len(self._waiting) > leaving:
-            read, event = self._waiting.popleft()
-            with _after(event, self._device):
-                found = read()
-            yield found
-
-
 @functools.cache
 def _reading_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
-@contextlib.contextmanager
-def _after(event: torch.cuda.Event | None, device: torch.device) -> Iterator[None]:
-    """Let a read wait for the work up to `event`, and for none that was queued later."""
+def _read_after(read: Callable[[], T], event: torch.cuda.Event | None, device: torch.device) -> T:
+    """Call a reader, which waits for the work up to `event`, and for none that was queued later."""
     if event is None:
-        yield
-        return
+        return read()
     stream = _reading_stream(device)
     stream.wait_event(event)
     try:
         with torch.cuda.stream(stream):
-            yield
+            return read()
     finally:
         stream.synchronize()  # before the other stream gets the results' memory back
 

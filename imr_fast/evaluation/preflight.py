@@ -335,7 +335,7 @@ def idle_options(job: Job, sample: Trajectory) -> list[str]:
             f"--early-stop can stop nothing by depth {options.depth:,}, since it compares three "
             f"windows of {options.window:,} updates after any burn-in; lower --window."
         )
-    if options.restarts > 1 and not options.noise and not _restarts_differ(job.model, sample.x):
+    if options.restarts > 1 and not options.noise and not _restarts_differ(sample):
         notes.append(
             "--restarts repeats one trajectory: the start is fixed, and there is no noise."
         )
@@ -344,14 +344,11 @@ def idle_options(job: Job, sample: Trajectory) -> list[str]:
     return notes
 
 
-def _restarts_differ(model: Reasoner, x: Any) -> bool:
-    states = []
-    for seed in range(2):
-        with seeded(seed, device_of(model)):
-            trajectory = Trajectory(model, x, seeds=seeds_for(seed), backend="reference")
-            trajectory.advance(1)
-        states.append(tensors_in(trajectory.state))
-    return not all(map(torch.equal, *states))
+def _restarts_differ(sample: Trajectory) -> bool:
+    with seeded(1, device_of(sample.model)):
+        other = Trajectory(sample.model, sample.x, seeds=seeds_for(1), backend=sample.backend)
+        other.advance(1)
+    return not all(map(torch.equal, tensors_in(sample.state), tensors_in(other.state)))
 
 
 def notes_on_model(job: Job) -> list[str]:

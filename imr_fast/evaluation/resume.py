@@ -16,7 +16,7 @@ import torch
 from imr_fast import distributed, migrate
 from imr_fast.core.model import newly_owned_keys
 from imr_fast.errors import InputError
-from imr_fast.evaluation.job import Job
+from imr_fast.evaluation.job import Job, Options
 from imr_fast.files import begins_with, check_format, read_json, refuse_to_replace, write_text
 from imr_fast.reports import write
 from imr_fast.reports.report import Row
@@ -98,6 +98,24 @@ def stored_dtype(folder: Path) -> torch.dtype | None:
     return None
 
 
+def earlier_defaults(folder: Path, options: Options) -> dict[str, Any]:
+    """Return the settings that an earlier release began with, where the caller names no others."""
+    names = ["burn_in", "readout", "halt_every"]  # whose defaults have changed
+    left_open = [name for name in names if getattr(options, name) == getattr(Options, name)]
+    for path in _progress_files(folder):
+        with _refusing_damage(path):
+            if read_json(path)["format"] != FORMAT:
+                stored = _read_progress(path)
+                return {name: stored[name] for name in left_open if name in stored}
+    return {}
+
+
+def _read_progress(path: Path) -> dict[str, Any]:
+    stored = read_json(path)
+    check_format(stored.get("format"), FORMAT, path)
+    return migrate.upgrade_progress(stored)
+
+
 def _progress_files(folder: Path) -> list[Path]:
     return sorted(filter(_is_progress, folder.glob("progress-*.json")))
 
@@ -135,7 +153,7 @@ class Progress:
         results = Results()
         for path in overwriting if self._overwrites else paths:
             with _refusing_damage(path):
-                stored = self._read(path)
+                stored = _read_progress(path)
                 self._check_same(path, stored)
                 found = Results.from_json(stored)
             # An overlap means that an earlier start merged this file, and died before deleting it.
@@ -160,15 +178,10 @@ class Progress:
     def clear(self) -> None:
         self._path.unlink(missing_ok=True)
 
-    def _read(self, path: Path) -> dict[str, Any]:
-        stored = read_json(path)
-        check_format(stored.get("format"), FORMAT, path)
-        return migrate.upgrade_progress(stored)
-
     def _was_overwriting(self, path: Path) -> bool:
         """Tell whether the file is from this very evaluation, begun with --overwrite."""
         with contextlib.suppress(InputError), _refusing_damage(path):
-            stored = self._read(path)
+            stored = _read_progress(path)
             self._check_same(path, stored)
             return bool(stored.get("overwrites"))
         return False

@@ -11,7 +11,7 @@ import platform
 import time
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ from imr_fast.evaluation import loop, pca, preflight
 from imr_fast.evaluation.collector import Collector, Segment
 from imr_fast.evaluation.job import Job, Metric, Options, default_depth, dtype_of
 from imr_fast.evaluation.metrics import Election, Group, Groups, summarise
-from imr_fast.evaluation.resume import FIRST_RUN, RERUN, Progress, Shard
+from imr_fast.evaluation.resume import FIRST_RUN, RERUN, Progress, Shard, earlier_defaults
 from imr_fast.evaluation.scoring import scores_in_pieces
 from imr_fast.files import claimed, path_of
 from imr_fast.kernels import registry
@@ -122,7 +122,7 @@ def evaluate_all(
 
     device = device_of(subjects[0].model)
     with distributed.joined(device), contextlib.ExitStack() as held:
-        clock = _Clock()
+        began = _clocks()
         for subject in subjects:
             held.enter_context(preflight.evaluating(subject.model))
             own = _options_for(subject, options)
@@ -132,13 +132,17 @@ def evaluate_all(
             evaluation.open(held, on_progress)
 
         for members in _passes(evaluations):
-            with _saving_on_error(members):
+            try:
                 _run_pass(members)
                 for member in members:
-                    member.conclude(clock.read())
+                    member.conclude({name: now - began[name] for name, now in _clocks().items()})
                 for member in members:
                     member.write()
-            clock = _Clock()
+            except BaseException:
+                for member in members:
+                    member.shard.save()
+                raise
+            began = _clocks()
 
     reports = [evaluation.report for evaluation in evaluations]
     for report in reports:
@@ -159,6 +163,9 @@ def _options_for(subject: Subject, given: dict[str, Any]) -> Options:
     if subject.seed is not None:
         options = dataclasses.replace(options, seed=subject.seed)
     options.check()
+    if subject.out is not None and not options.overwrite:
+        earlier = functools.partial(earlier_defaults, path_of(subject.out), options)
+        options = dataclasses.replace(options, **distributed.on_first(earlier))
     return options
 
 
@@ -370,24 +377,8 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-class _Clock:
-    def __init__(self) -> None:
-        self._began = time.monotonic()
-        self._earlier_startup = startup.seconds()
-
-    def read(self) -> dict[str, float]:
-        starting = startup.seconds() - self._earlier_startup
-        return {"seconds": time.monotonic() - self._began, "startup_seconds": starting}
-
-
-@contextlib.contextmanager
-def _saving_on_error(members: list[Evaluation]) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        for member in members:
-            member.shard.save()
-        raise
+def _clocks() -> dict[str, float]:
+    return {"seconds": time.monotonic(), "startup_seconds": startup.seconds()}
 
 
 def _passes(evaluations: list[Evaluation]) -> list[list[Evaluation]]:

@@ -147,7 +147,7 @@ class HeadScorer:
         self._pending: list[Tensor] = []  # logits that wait to be scored together
         self._scores: list[Scored] = []
         self._repeated: dict[int, LabelledBatch] = {}
-        self.predictions: Tensor | None = None  # (readouts, batch, ...), as last scored here
+        self.predictions: Tensor | None = None  # (readouts, batch, ...), as last scored
 
     @functools.cached_property
     def dynamics(self) -> Dynamics:
@@ -340,6 +340,12 @@ class Observer:
         raise NotImplementedError
 
 
+def _halting_steps(head: HeadScorer, steps: int) -> list[int]:
+    """List the updates of the next window after which some row may halt."""
+    depths = np.unique(head.trajectory.depths)[:, None] + np.arange(1, steps + 1)
+    return (np.flatnonzero(head.job.may_halt(depths).any(0)) + 1).tolist()
+
+
 class Halting(Observer):
     """Keeps each example's logits from the first look at which its halting logit is positive."""
 
@@ -347,22 +353,16 @@ class Halting(Observer):
         self._head = head
 
     def begin(self, steps: int) -> Iterable[int]:
-        trajectory = self._head.trajectory
-        self._halted_at = self._head.labelled.target.new_zeros(len(trajectory), dtype=torch.int64)
+        target = self._head.labelled.target
+        self._halted_at = target.new_zeros(len(target), dtype=torch.int64)
         self._logits: dict[str, Tensor] = {}
-        depths = np.unique(trajectory.depths)[:, None] + np.arange(1, steps + 1)
-        return (np.flatnonzero(self._is_due(depths).any(0)) + 1).tolist()
-
-    def _is_due(self, depths: np.ndarray) -> np.ndarray:
-        job = self._head.job
-        is_between = (job.burn_in < depths) & (depths < job.options.depth)
-        return is_between & (depths % job.options.halt_every == 0)
+        return _halting_steps(self._head, steps)
 
     def look(self, step: int) -> None:
         head, trajectory = self._head, self._head.trajectory
         logits = {name: head.logits(name) for name in READOUTS}
         halt = cast(Tensor, head.dynamics.readout(head.observation(head.job.readout))[1])
-        due_at = upload(trajectory.depths * self._is_due(trajectory.depths), halt.device)
+        due_at = upload(trajectory.depths * head.job.may_halt(trajectory.depths), halt.device)
         halts = (halt > 0) & head.is_finite(logits["mean"])
         self._logits = self._or_kept(logits)
         self._halted_at = self._halted_at.where(self._halted_at > 0, due_at * halts)
@@ -385,28 +385,32 @@ class Convergence(Observer):
         self._carried = carried
 
     def begin(self, steps: int) -> Iterable[int]:
-        options = self._head.job.options
-        self._changes: list[Tensor] = []
-        self._before: Tensor | float | None = None
-        watched = _last_updates(self._head, steps, CONVERGENCE_WINDOW)
-        if options.early_stop and not options.halt:
-            watched = min(steps, CONVERGENCE_WINDOW)
-        return range(steps - watched, steps + 1) if watched else ()
+        head, options = self._head, self._head.job.options
+        # Only the last updates before a place where some trajectory may end are measured.
+        last = steps if options.stops else options.depth - int(head.trajectory.depths[0])
+        ends = [*_halting_steps(head, steps), last]
+        wanted = {end - back for end in ends for back in range(CONVERGENCE_WINDOW)}
+        self._measured = wanted.intersection(range(1, steps + 1))
+        self._changes: dict[int, Tensor] = {}
+        self._before: Tensor | float = 0.0
+        return self._measured | {step - 1 for step in self._measured}
 
     def look(self, step: int) -> None:
         head = self._head
         logits = head.logits("last") if head.trajectory.depths[0] else 0.0
-        if self._before is not None:
+        if step in self._measured:
             change = shift_of(cast(Tensor, logits), self._before)
             change = change.norm(dim=head.job.task.class_axis) if change.dim() > 1 else change.abs()
-            self._changes.append(by_example(change).mean(1))
+            self._changes[step] = by_example(change).mean(1)
         self._before = logits
 
     def finish(self, readings: list[Readings], logits: list[dict[str, Tensor]]) -> None:
         if self._changes:
+            first, last = min(self._changes), max(self._changes)
+            unused = self._changes[last]  # fills the gaps, which are never read
+            found = torch.stack([self._changes.get(n, unused) for n in range(first, last + 1)])
             number = self._head.number
-            earlier = self._carried.changes.get(number)
-            changes, newest = _after(earlier, torch.stack(self._changes), CONVERGENCE_WINDOW)
+            changes, newest = _after(self._carried.changes.get(number), found, CONVERGENCE_WINDOW)
             readings[number].changes = changes
             self._carried.changes[number] = newest
 
@@ -466,15 +470,6 @@ class Lyapunov(Observer):
             for each in readings:
                 each.lyapunov = exponent
                 each.regime = regime
-
-
-def _last_updates(head: HeadScorer, steps: int, count: int) -> int:
-    """Count the next window's updates that may be among the last `count` of some trajectory."""
-    options = head.job.options
-    if options.stops:
-        return steps
-    after_window = options.depth - int(head.trajectory.depths.max()) - steps
-    return min(steps, max(0, count - after_window))
 
 
 def _after(earlier: Tensor | None, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -541,7 +536,8 @@ class BatchScorer:
         trajectory, job = self.trajectory, self._job
         reached = int(trajectory.depths.max())
         # Only the end of a trajectory is watched, and the loop pauses only where something looks.
-        watched = _last_updates(self._heads[0], steps, max(RESIDUAL_WINDOW, job.options.window))
+        left = 0 if job.options.stops else job.options.depth - reached - steps
+        watched = min(steps, max(0, max(RESIDUAL_WINDOW, job.options.window) - left))
         looks: dict[int, list[Callable[[int], None]]] = {steps - watched: [], steps: []}
         for observer in self._observers:
             for step in observer.begin(steps):
@@ -610,7 +606,11 @@ class BatchScorer:
         trajectory, options = self.trajectory, self._job.options
         may_end = options.stops or trajectory.depths.max() == options.depth
         keeps_logits = options.early_stop or options.restarts > 1
-        needs_logits = keeps_logits or self.is_fused or options.halt or options.max_confidence
+        needs_logits = keeps_logits or options.halt or options.max_confidence
+        if may_end and self.is_fused and not needs_logits:
+            for head in self._heads:
+                head.predictions = trajectory.loop.predictions(head.number)
+            needs_logits = self._heads[0].predictions is None
         logits = []
         with no_host_sync():
             for head, each in zip(self._heads, readings, strict=True):
