@@ -4,45 +4,56 @@ import timeit
 import tracemalloc
 from functools import partial
 
-import pytest
 import torch
 
 import imr_fast
 from benchmarks.conftest import TIMES
 from imr_fast.tasks.sources import load_data
+from imr_fast.tasks.sudoku.task import Sudoku
 
 EXAMPLES, DEPTH = 20_000, 2
 MOST_SECONDS = 0.05e-3  # for each example, beyond the bare rollout
 
 
-@pytest.mark.parametrize("writes", [False, True], ids=["in memory", "with files"])
-def test_the_host_keeps_up(race, capsys, tmp_path, writes):
-    """The bare rollout runs at the better of two batch sizes.
+def test_the_host_keeps_up(race, capsys, tmp_path):
+    """Evaluate rows in memory; and read them from a CSV file, and write the whole report.
 
-    What an evaluation of one example costs, mostly for drawing its plots, is not spread over all.
+    The pictures of a report cost the same for any number of examples. So the second way's target
+    leaves out the time that it takes for one example, and the printed line gives both figures.
     """
     model = imr_fast.load("sudoku-small")
-    x, target = load_data("sudoku", "test", 200).parts[0].batch(slice(None))
-    data = x.repeat(EXAMPLES // 200, 1), target.repeat(EXAMPLES // 200, 1)
-    options = {"out": tmp_path, "overwrite": True, "pictures": False} if writes else {}
-    evaluate = partial(imr_fast.run_evaluation, model, data, depth=DEPTH, **options)
+    pairs = load_data("sudoku", "test", 100).parts[0].batch(slice(None))
+    x, target = (each.repeat(EXAMPLES // 100, 1) for each in pairs)
+    digits = (torch.stack([x, target], 1) - Sudoku.blank).tolist()
+    lines = [",".join("".join(map(str, grid)) for grid in pair) for pair in digits]
+    for name, some in {"all.csv": lines, "one.csv": lines[:1]}.items():
+        (tmp_path / name).write_text("\n".join(["question,answer", *some, ""]))
 
     @torch.no_grad()
-    def roll_out(batch):
-        for some in data[0].split(batch):
+    def roll_out():
+        for some in x.split(128):
             model(some, depth=DEPTH)
 
-    case = f"Host, {EXAMPLES:,} Sudoku at depth {DEPTH}{', with files' * writes}, CPU"
-    rivals = {f"plain rollout, batch {size}": partial(roll_out, size) for size in (100, 400)}
-    race(case, "run_evaluation", evaluate, EXAMPLES * DEPTH, rounds=2, rivals=rivals)
-    fixed = min(timeit.repeat(partial(evaluate, limit=1), number=1, repeat=3))
+    evaluate = partial(imr_fast.run_evaluation, model, depth=DEPTH)
+    write = partial(evaluate, out=tmp_path / "out", overwrite=True)
+    case = f"Host, {EXAMPLES:,} Sudoku at depth {DEPTH}, CPU"
+    rivals = {"plain rollout": roll_out, "with files": partial(write, tmp_path / "all.csv")}
+    work = partial(evaluate, (x, target))
+    race(case, "in memory", work, EXAMPLES * DEPTH, rounds=2, rivals=rivals)
+    bare, with_files, in_memory = TIMES[-3:]
+    fixed = min(timeit.repeat(partial(write, tmp_path / "one.csv"), number=1, repeat=2))
 
-    *bare, ours = (row for row in TIMES if row["case"] == case)
-    fastest = min(row["best"] for row in bare)
-    ours["target"] = fastest / (fastest + fixed + EXAMPLES * MOST_SECONDS)
-    each = 1000 * (ours["best"] - fastest - fixed) / EXAMPLES
+    for row, spared in ((in_memory, 0), (with_files, fixed)):
+        row["target"] = bare["best"] / (bare["best"] + spared + EXAMPLES * MOST_SECONDS)
+        row["seconds_each"] = (row["best"] - bare["best"]) / EXAMPLES
+        row["fixed_seconds"] = spared
     with capsys.disabled():
-        print(f"\n{case}: beyond the bare rollout, {fixed:.2f} s and {each:.3f} ms an example")
+        print(
+            f"\n{case}, for each example beyond the bare rollout: "
+            f"{1000 * in_memory['seconds_each']:.3f} ms in memory, and "
+            f"{1000 * with_files['seconds_each']:.3f} ms with files, of which "
+            f"{1000 * fixed / EXAMPLES:.3f} ms is a fixed {fixed:.2f} s"
+        )
 
 
 def test_memory_goes_with_the_curves(record_memory):

@@ -38,6 +38,11 @@ from imr_fast.kernels import registry
 T = TypeVar("T")
 FILLER = -1  # the number of a row that only fills a batch's shape
 
+# glibc keeps up to twice as much free memory as the largest block that was freed, of at most 32 MB.
+# After one such block, a batch that needs under 64 MB reuses the pages of the batch before.
+LARGEST_HEAP_BLOCK = 2**25 - 2**16
+MOST_SHALLOW_BYTES = 10 * 2**20  # of a batch's state, which is a fifth of its memory
+
 
 @dataclass
 class Batch:
@@ -121,6 +126,8 @@ def drive(workload: Workload[T], size: int, device: torch.device) -> Iterator[T]
     unread: list[tuple[Callable[[], T], torch.cuda.Event | None]] = []
     lag = 1 if runs_ahead(device) else 0
     count = len(workload.ended)
+    if device.type == "cpu" and count > 8 * size:
+        torch.empty(LARGEST_HEAP_BLOCK, dtype=torch.uint8)  # never touched, and freed at once
     started = 0
     active: Batch | None = None
     waiting: Batch | None = None  # new trajectories after their first stretch
@@ -217,7 +224,7 @@ def batch_size(
     threads = torch.get_num_threads()
     size = min(256 * threads, 2**21 * threads // each)
     # But a batch's start and end cost the host milliseconds, which a few updates would not hide.
-    size = max(size, min(1024 * threads // depth, 2**24 // each))
+    size = max(size, min(1024 * threads // depth, MOST_SHALLOW_BYTES // each))
     size = min(size, 2**30 // (1 + extra_states) // each)
     return max(1, size // threads * threads)
 

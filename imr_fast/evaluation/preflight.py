@@ -96,7 +96,7 @@ def check_compatible(model: Reasoner, data: DataSet, task: Task, backend: str) -
     has_own_loss = overrides(task, "loss")
     if not has_own_loss:
         with seeded(0), naming(data.name):
-            _check_whole(data.parts[0].read(data.parts[0].sample())[1])
+            check_whole(data.parts[0].read(data.parts[0].sample())[1])
     data, samples = try_out(model, data, backend, real_targets=has_own_loss)
     with evaluating(model), seeded(0):
         logits, x, target = _last_logits(samples[0], data.parts[0])
@@ -240,7 +240,8 @@ def _check_class(largest: Any, classes: int | None) -> None:
         raise InputError(f"holds the target {largest}, and the model has only {classes} classes")
 
 
-def _check_whole(labels: Tensor) -> None:
+def check_whole(labels: Tensor) -> None:
+    """Refuse real-valued labels that cannot be classes."""
     if labels.is_floating_point():
         others = labels[labels.isinf() | (labels.frac().abs() > 0)]
         if len(others):
@@ -274,7 +275,7 @@ def check_targets(compatible: Compatible) -> Targets:
             for first in range(0, len(part), SAMPLE):
                 rows = slice(first, first + SAMPLE)
                 if is_rounded:
-                    _check_whole(part.read(rows)[1])
+                    check_whole(part.read(rows)[1])
                 target = part.batch(rows)[1]
                 scored = task.scored(target)
                 if compatible.classes is not None:

@@ -22,7 +22,8 @@ from imr_fast.reports import write
 from imr_fast.reports.report import Row
 
 FORMAT = 3  # of a progress file; migrate.py knows the earlier ones
-SECONDS_BETWEEN_SAVES = 10.0
+SECONDS_BETWEEN_SAVES = 10.0  # at least. Saving is to take at most a hundredth of the time
+SECONDS_TO_SAVE_A_ROW = 2e-5
 PRECISIONS = ("float32", "bfloat16", "float16", "float64")
 
 Value = int | float | str | None  # of a group
@@ -137,7 +138,8 @@ class Progress:
         self._identity = identity
         self._overwrites = job.options.overwrite
         self._path = folder / f"progress-{distributed.rank()}.json"
-        self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
+        self._saved_at = time.monotonic()
+        self._seconds_to_save = 0.0
 
     def take_over(self) -> Results:
         """Gather what earlier processes finished into the first one's file, and return it."""
@@ -168,11 +170,12 @@ class Progress:
         began = time.monotonic()
         header = {"format": FORMAT, "overwrites": self._overwrites, **self._identity}
         write_text(self._path, json.dumps(header | results.to_json()))
-        now = time.monotonic()
-        self._next_save = now + max(SECONDS_BETWEEN_SAVES, 100 * (now - began))
+        self._saved_at = time.monotonic()
+        self._seconds_to_save = self._saved_at - began
 
     def save_if_due(self, results: Results) -> None:
-        if time.monotonic() >= self._next_save:
+        cost = max(self._seconds_to_save, SECONDS_TO_SAVE_A_ROW * len(results.rows))
+        if time.monotonic() - self._saved_at >= max(SECONDS_BETWEEN_SAVES, 100 * cost):
             self.save(results)
 
     def clear(self) -> None:

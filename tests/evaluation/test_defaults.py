@@ -1,6 +1,8 @@
 """With default settings, a report is about the model and the data that the user has in mind."""
 
+import dataclasses
 import json
+import shutil
 import tracemalloc
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import imr_fast
+from imr_fast.core.model import provenance_of, set_provenance
 from tests import outside
 from tests.helpers import DT32, FIXTURES, TINY, small_eqr
 
@@ -239,11 +242,13 @@ def turned(angle):
         (lambda s, x: s + x, "diverging"),
         (lambda s, x: 1.02 * s, "diverging"),
         (lambda s, x: 9 * s, "diverging"),
+        (lambda s, x: s + s.sign() / (1 + s.abs()), "diverging"),
         (turned(0.03), "cycle"),
+        (lambda s, x: s * torch.tensor([0.95, 0.995]) + x, "fixed point"),
         (lambda s, x: 0.99 * s + x, "fixed point"),
         (lambda s, x: 0.5 * s, "fixed point"),
     ],
-    ids=["drift", "growth", "overflow", "slow rotation", "slow approach", "decay"],
+    ids=["drift", "growth", "overflow", "root", "slow rotation", "two rates", "approach", "decay"],
 )
 @pytest.mark.filterwarnings("ignore:.*non-finite")
 def test_the_regimes(step, regime):
@@ -266,6 +271,39 @@ def test_all_of_the_state_counts_for_the_regime():
     data = torch.tensor([[0.2, 0.3]]), torch.zeros(1, dtype=torch.long)
     (row,) = imr_fast.run_evaluation(model, data, depth=120, lyapunov=True).rows
     assert (row.regime, row.fixed) == ("chaos", True)
+
+
+def test_chaos_counts_beside_a_large_constant_in_the_same_tensor():
+    def step(s, x):
+        return torch.stack([s[:, 0], 3.9 * s[:, 1] * (1 - s[:, 1])], 1)
+
+    model = imr_fast.ImR(step, torch.clone, start=torch.clone)
+    data = torch.tensor([[1e5, 0.3]]), torch.zeros(1, dtype=torch.long)
+    assert imr_fast.run_evaluation(model, data, depth=120, lyapunov=True).rows[0].regime == "chaos"
+
+
+def test_a_state_that_comes_to_rest_late_is_not_diverging():
+    model = imr_fast.ImR(lambda s, x: (1.1 * s).tanh(), torch.clone, start=torch.clone)
+    data = torch.full((1, 2), 0.002), torch.zeros(1, dtype=torch.long)
+    (row,) = imr_fast.run_evaluation(model, data, depth=100, lyapunov=True).rows
+    assert row.regime == "fixed point"
+
+
+@pytest.mark.parametrize("window", [4, 13, 50])
+def test_a_halted_restart_is_chosen_by_its_last_updates_whatever_the_window(window):
+    model = imr_fast.ImR(
+        lambda s, x: (3 * s.roll(1, 1) + x).sin(),
+        torch.clone,
+        halt=lambda s: s[:, 0],
+        start=torch.randn_like,
+    )
+    data = torch.randn(60, 2), torch.zeros(60, dtype=torch.long)
+    options = {"depth": 47, "halt": True, "halt_every": 15, "restarts": 3}
+    found, truth = (
+        imr_fast.run_evaluation(model, data, window=each, **options).rows for each in (window, 2)
+    )
+    assert len({row.stopped_at for row in truth}) > 2
+    assert [row.convergence_correct for row in found] == [row.convergence_correct for row in truth]
 
 
 def test_nothing_is_kept_for_each_example_at_each_depth():
@@ -332,3 +370,14 @@ def test_what_release_2_left_in_a_folder_goes_on(is_finished):
     assert [row.groups for row in report.rows] == [row.groups for row in whole.rows]
     assert report["loss"]["mean"] == pytest.approx(whole["loss"]["mean"], rel=1e-5)
     assert json.loads(Path("out/report.json").read_text())["examples"] == 4
+
+
+def test_an_evaluation_that_release_2_began_keeps_its_burn_in():
+    Path("out").mkdir()
+    shutil.copy(FIXTURES / "evaluation" / "release-2-progress-0.json", "out/progress-0.json")
+    model = imr_fast.load(DT32)
+    set_provenance(model, dataclasses.replace(provenance_of(model), burn_in=2))
+    options = {"limit": 4, "depth": 6, "out": "out", "pictures": False}
+    with pytest.raises(ValueError, match="another burn_in"):
+        imr_fast.run_evaluation(model, "ood-mazes:9", burn_in=2, **options)
+    assert imr_fast.run_evaluation(model, "ood-mazes:9", **options)["burn_in"] == 0
