@@ -118,7 +118,7 @@ class Collector:
 
         count = len(self._examples)
         self.ended = (shard.needs[self._examples] != need).repeat(options.restarts)
-        self._outcomes = Outcomes.at_start(len(self.ended), int(job.is_scored.argmax()))
+        self._outcomes = Outcomes(len(self.ended), int(job.is_scored.argmax()))
         self._cells = np.zeros(count, np.int64)
         self._weights = np.zeros(count, np.float32)
         # A bucket goes by the place of its first example.

@@ -5,12 +5,11 @@ appears in examples.csv. To sum it up in report.json, add a line to `summarise`.
 """
 
 import collections
-import dataclasses
+import copy
 import hashlib
 import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -125,40 +124,26 @@ def curve_terms(
 # For each example
 
 
-@dataclass
 class Outcomes:
-    """What the windows have shown of some trajectories. Each array has an entry for each."""
+    """What the windows have shown of `count` trajectories. Each array has an entry for each."""
 
-    updates: np.ndarray
-    finite: np.ndarray
-    stopped_by: np.ndarray  # a place in STOPPED_BY
-    stopped_at: np.ndarray
-    wrong_cells: np.ndarray  # with a last axis for the readouts
-    settled_at: np.ndarray  # the same
-    residual: np.ndarray
-    period: np.ndarray  # 0 for none
-    logit_change: np.ndarray  # only with restarts
-    lyapunov: np.ndarray
-    regime: np.ndarray  # a place in REGIMES
-
-    @classmethod
-    def at_start(cls, count: int, first_scored_depth: int) -> "Outcomes":
-        return cls(
-            updates=np.zeros(count, np.int64),
-            finite=np.ones(count, bool),
-            stopped_by=np.zeros(count, np.int8),
-            stopped_at=np.zeros(count, np.int32),
-            wrong_cells=np.zeros((count, 2), np.int32),
-            settled_at=np.full((count, 2), first_scored_depth, np.int32),
-            residual=np.zeros(count, np.float32),
-            period=np.zeros(count, np.int32),
-            logit_change=np.zeros(count, np.float32),
-            lyapunov=np.zeros(count, np.float32),
-            regime=np.full(count, DIVERGING, np.int8),  # which a non-finite one stays
-        )
+    def __init__(self, count: int, first_scored_depth: int) -> None:
+        self.updates = np.zeros(count, np.int64)
+        self.finite = np.ones(count, bool)
+        self.stopped_by = np.zeros(count, np.int8)  # a place in STOPPED_BY
+        self.stopped_at = np.zeros(count, np.int32)
+        self.wrong_cells = np.zeros((count, len(READOUTS)), np.int32)
+        self.settled_at = np.full((count, len(READOUTS)), first_scored_depth, np.int32)
+        self.residual = np.zeros(count, np.float32)
+        self.period = np.zeros(count, np.int32)  # 0 for none
+        self.logit_change = np.zeros(count, np.float32)  # only with restarts
+        self.lyapunov = np.zeros(count, np.float32)
+        self.regime = np.full(count, DIVERGING, np.int8)  # which a non-finite one stays
 
     def __getitem__(self, index: Any) -> "Outcomes":
-        return Outcomes(*(getattr(self, each.name)[index] for each in dataclasses.fields(self)))
+        some = copy.copy(self)
+        vars(some).update({name: values[index] for name, values in vars(self).items()})
+        return some
 
 
 def _fill(rows: list[Row], name: str, values: Any) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from imr_fast import names, tasks
-from imr_fast.core.model import Reasoner, device_of, info_of, modules_of, provenance_of, tensors_of
+from imr_fast.core.model import Reasoner, device_of, evaluating, info_of, provenance_of, tensors_of
 from imr_fast.core.noise import seeded
 from imr_fast.core.task import LabelledBatch, Task, overrides, targets_are_classes
 from imr_fast.core.tensors import by_example, tensors_in, to_device
@@ -46,20 +46,6 @@ class Compatible:
     samples: list[Trajectory]
     classes: int | None
     has_loss: bool
-
-
-@contextlib.contextmanager
-def evaluating(model: object) -> Iterator[None]:
-    """Put a model in eval mode and turn gradients off, for a while."""
-    modes = {module: module.training for module in modules_of(model)}
-    try:
-        for module in modes:
-            module.training = False
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 # The model on its data

@@ -19,7 +19,7 @@ import torch
 
 from imr_fast import distributed, startup, tasks
 from imr_fast.core.identity import code_identity, model_identity
-from imr_fast.core.model import Reasoner, device_of, info_of, provenance_of, unwrapped
+from imr_fast.core.model import Reasoner, device_of, evaluating, info_of, provenance_of, unwrapped
 from imr_fast.core.noise import seeded
 from imr_fast.core.task import Task
 from imr_fast.core.tensors import to_device
@@ -124,10 +124,10 @@ def evaluate_all(
     with distributed.joined(device), contextlib.ExitStack() as held:
         began = _clocks()
         for subject in subjects:
-            held.enter_context(preflight.evaluating(subject.model))
+            held.enter_context(evaluating(subject.model))
             own = _options_for(subject, options)
             examples = _read(data, own, subject.model, task, already_read)
-            evaluations.append(Evaluation(subject, own, examples, metrics, groups))
+            evaluations.append(Evaluation(subject, own, examples, task, metrics, groups))
         for evaluation in evaluations:
             evaluation.open(held, on_progress)
 
@@ -169,16 +169,9 @@ def _options_for(subject: Subject, given: dict[str, Any]) -> Options:
     return options
 
 
-class _Examples(NamedTuple):
-    data: DataSet  # within the limit
-    available: int  # how many the caller gave
-    task: Task
-    assumption: str  # why that task
-
-
 def _read(
     source: Any, options: Options, model: Reasoner, task: tasks.Asked, known: dict[Any, DataSet]
-) -> _Examples:
+) -> DataSet:
     """Read the data in the model's encoding, unless it is `known` for this kind of model."""
     asked = preflight.task_asked(model, task)
     is_named = isinstance(source, str | os.PathLike)
@@ -188,9 +181,7 @@ def _read(
     if kind not in known:
         limit = options.limit if is_named else None  # groups have a value for each that was given
         known[kind] = load_data(source, options.split, limit, model=model, task=asked)
-    data = known[kind].first(options.limit)
-    chosen = preflight.choose_task(model, data, asked, as_trained=task is None)
-    return _Examples(data, len(known[kind]), *chosen)
+    return known[kind]
 
 
 class Evaluation:
@@ -203,14 +194,18 @@ class Evaluation:
         self,
         subject: Subject,
         options: Options,
-        examples: _Examples,
+        examples: DataSet,
+        asked: tasks.Asked,
         metrics: Mapping[str, Metric] | None,
         groups: Mapping[str, Group] | Group | None,
     ) -> None:
         model = subject.model
         self._name = subject.name or type(model).__name__
         self._folder = None if subject.out is None else path_of(subject.out)
-        data, available, task, self._assumption = examples
+        data = examples.first(options.limit)
+        task, self._assumption = preflight.choose_task(
+            model, data, tasks.named(asked), as_trained=asked is None
+        )
         compatible = preflight.check_compatible(model, data, task, options.backend)
         self.data = data = compatible.data
         self.samples = compatible.samples
@@ -224,7 +219,7 @@ class Evaluation:
             targets_are_bits=self._targets.are_bits,
         )
         preflight.check_options(job, compatible)
-        self.groups = Groups(groups, available)
+        self.groups = Groups(groups, len(examples))
         if options.lyapunov and "regime" in self.groups.given:
             raise InputError("lyapunov makes the group 'regime'; give yours another name")
         with seeded(0):

@@ -7,7 +7,7 @@ something new between two updates, add an `Observer`, and a field of `Readings` 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
@@ -324,20 +324,17 @@ class Pieces:
             yield of_last
 
 
-class Observer:
+class Observer(Protocol):
     """Something that looks at the batch between updates. A fused loop pauses only where it asks."""
 
     def begin(self, steps: int) -> Iterable[int]:
         """Begin a window, and return after how many of its updates to look. 0 is before any."""
-        raise NotImplementedError
 
     def look(self, step: int) -> None:
         """Look at the batch, `step` updates into the window."""
-        raise NotImplementedError
 
     def finish(self, readings: list[Readings], logits: list[dict[str, Tensor]]) -> None:
         """End the window, and add to each head's readings or to its final logits."""
-        raise NotImplementedError
 
 
 def _halting_steps(head: HeadScorer, steps: int) -> list[int]:

@@ -129,7 +129,7 @@ def test_the_command_writes_a_report(command):
     page = Path("out/report.html").read_text()
     assert (
         page.count("data:image/png") == len(list(Path("out").glob("*.png"))) >= 4
-        and "http" not in page
+        and "://" not in page
     )
     assert not list(Path("out").glob("progress*"))
     assert "another depth" in command(

@@ -3,16 +3,18 @@
 import copy
 import csv
 import dataclasses
+import itertools
 import json
 import math
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import imr_fast
 from imr_fast.errors import InputError
-from imr_fast.evaluation import resume
+from imr_fast.evaluation import collector, resume
 from imr_fast.evaluation.run import Subject, evaluate_all
 from tests.evaluation.spying import batches_of
 from tests.helpers import DT32, with_other_head
@@ -89,12 +91,29 @@ def test_a_head_that_the_step_reads_is_part_of_the_trajectory(windows):
         assert len(windows) == 1 + is_tied
 
 
-def test_the_command_compares_and_goes_on_after_an_interruption(command, monkeypatch):
+def test_finished_examples_are_saved_as_time_passes(monkeypatch):
+    """A process that is killed gets no chance to save them."""
+    clock = mock.Mock(monotonic=itertools.count(step=1000).__next__)
+    monkeypatch.setattr(resume, "time", clock)
+    monkeypatch.setattr(collector, "time", clock)
+    saved = []
+
+    def look(done, total):
+        saved.append(len(json.loads(Path("out/progress-0.json").read_text())["rows"]))
+        for _ in range(200):  # far longer than the save has taken
+            clock.monotonic()
+
+    model = imr_fast.ImR(lambda s, x: x, torch.clone, start=torch.zeros_like)
+    data = torch.randn(4, 2), torch.zeros(4, dtype=torch.long)
+    imr_fast.run_evaluation(model, data, depth=2, batch=1, out="out", pictures=False, progress=look)
+    assert saved == [0, 1, 2, 3]
+
+
+def test_the_command_compares_and_goes_on_after_an_interruption(command):
     first = imr_fast.load("sudoku-small")
     for folder, model in (("a", first), ("b", with_other_head(first))):
         imr_fast.save(model, f"{folder}/best.safetensors")
     options = {"limit": 4, "depth": 9, "batch": 1, "stability_window": 3, "pictures": False}
-    monkeypatch.setattr(resume, "SECONDS_BETWEEN_SAVES", 0)
 
     def stop(done, total):
         if done > total / 2:
