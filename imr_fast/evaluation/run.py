@@ -263,7 +263,7 @@ class Evaluation:
         # The user's code may hold a process's rank or device, so the first one's stands for all.
         own_code = {
             "model_code_sha256": code_identity(job.model),
-            "task_sha256": _hash_of({"task": task}),
+            "task_sha256": _hash_of({"task": task, "settings": [task.tolerance, task.class_axis]}),
             "metrics_sha256": _hash_of(job.metrics),
             "groups_sha256": _hash_of(self.groups.given),
         }
@@ -359,7 +359,7 @@ def _hash_of(named: Mapping[str, Any]) -> str:
             digest.update(repr(each).encode())
         else:
             holder = types.SimpleNamespace(content=each)
-            digest.update((model_identity(holder) + code_identity(holder)).encode())
+            digest.update((model_identity(holder) + code_identity(each)).encode())
     return digest.hexdigest()
 
 
