@@ -129,7 +129,7 @@ class Outcomes:
 
     def __init__(self, count: int, first_scored_depth: int) -> None:
         self.updates = np.zeros(count, np.int64)
-        self.finite = np.ones(count, bool)
+        self.finite: np.ndarray = np.ones(count, bool)
         self.stopped_by = np.zeros(count, np.int8)  # a place in STOPPED_BY
         self.stopped_at = np.zeros(count, np.int32)
         self.wrong_cells = np.zeros((count, len(READOUTS)), np.int32)
