@@ -102,7 +102,7 @@ def test_labels_stay_text_in_markdown_and_on_the_terminal(command):
 def test_the_best_is_scored_again_on_new_validation_data():
     imr_fast.run_training(TINY, out="run")
     last = read_checkpoint(Path("run/last.safetensors"))
-    last.run["best"]["merit"] = [1.0, 0.0]  # as on data that was far easier
+    last.run["best"]["score"] = [1.0, 0.0]  # as on data that was far easier
     write_checkpoint(
         Path("run/last.safetensors"), imr_fast.load("run"), sections=last.sections, run=last.run
     )
