@@ -32,8 +32,7 @@ from imr_fast.core.tensors import (
 from imr_fast.data.dataset import DataSet, Part
 from imr_fast.data.hashing import host_seeds
 from imr_fast.errors import InputError, naming
-from imr_fast.evaluation.preflight import Compatible, check_values
-from imr_fast.evaluation.preflight import _check_whole as check_whole  # TEMPORARY
+from imr_fast.evaluation.preflight import Compatible, check_values, check_whole
 from imr_fast.tasks.builtin import RuledTask
 from imr_fast.tasks.overlap import distinct, signatures
 from imr_fast.tasks.sources import load_data, splits_of

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imr_fast.core.model import Trainable, device_of
+from imr_fast.core.model import Trainable, device_of, evaluating
 from imr_fast.core.noise import seeded
 from imr_fast.core.tensors import State, tensors_in, to_device
 from imr_fast.data.hashing import seeds_for
 from imr_fast.engine.rollout import Output, inner_loop
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.errors import InputError
-from imr_fast.evaluation.preflight import Compatible, evaluating
+from imr_fast.evaluation.preflight import Compatible
 from imr_fast.training.config import Settings
 
 KEPT_SHARE = 0.35  # of the memory, for activations. Validation needs room beside a graph's.

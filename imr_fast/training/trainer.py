@@ -25,7 +25,7 @@ from imr_fast import distributed, startup
 from imr_fast.checkpoints.format import Checkpoint
 from imr_fast.checkpoints.load import adam_moments
 from imr_fast.core.identity import model_identity
-from imr_fast.core.model import device_of, provenance_of, set_provenance
+from imr_fast.core.model import device_of, evaluating, provenance_of, set_provenance
 from imr_fast.core.noise import Noise
 from imr_fast.core.task import LabelledBatch
 from imr_fast.core.tensors import (
@@ -41,7 +41,6 @@ from imr_fast.engine.rollout import Output, inner_loop
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.errors import BackendError, DivergedError
 from imr_fast.evaluation.job import Metric
-from imr_fast.evaluation.preflight import evaluating
 from imr_fast.kernels import graphs, warn_once
 from imr_fast.kernels.registry import KernelPlan
 from imr_fast.signals import StopRequest
@@ -301,7 +300,7 @@ class Trainer:
 
     def _update_weights(self) -> None:
         self._is_changing_weights = True
-        if self.settings.method != "deep-supervision":  # these carry no state
+        if self.settings.method != "deep-supervision":  # the others carry no state: all slots end
             self._end_inner_loop(done=self.slots.outer_steps >= 0)
         with torch.autocast(self.device.type, enabled=False):
             self.optimizer.step(self.randomness.take_lr_factor())

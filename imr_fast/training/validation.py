@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from imr_fast import distributed
-from imr_fast.core.model import Trainable, device_of
+from imr_fast.core.model import Trainable, device_of, evaluating
 from imr_fast.core.task import LabelledBatch
 from imr_fast.core.tensors import by_example, to_device, upload
 from imr_fast.data.hashing import seeds_for
@@ -18,7 +18,6 @@ from imr_fast.engine.rollout import Output, inner_loop
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.errors import InputError
 from imr_fast.evaluation.job import Metric
-from imr_fast.evaluation.preflight import evaluating
 from imr_fast.training.algorithms import read_last_state, seeded_for_update
 from imr_fast.training.config import Settings
 from imr_fast.training.data import Stream
