@@ -160,16 +160,14 @@ def reseed(seed: int, device: torch.device = _CPU) -> None:
             torch.cuda.manual_seed(seed)
 
 
-def stream_marks(device: torch.device = _CPU) -> dict[str, Any]:
-    """Return, for each global stream, a value that changes with every draw from it."""
+def stream_marks(*devices: torch.device) -> list[Any]:
+    """Return values that change with every draw from Python, NumPy, or torch on those devices."""
     numpy_state: Any = np.random.get_state()
-    marks = {
-        "random": hash(random.getstate()),
-        "numpy.random": (numpy_state[1].tobytes(), *numpy_state[2:]),
-        "torch's CPU generator": torch_compat.bytes_of(torch.get_rng_state()),
-    }
-    if device.type == "cuda":
-        marks["torch's GPU generator"] = torch_compat.bytes_of(torch.cuda.get_rng_state(device))
+    marks = [hash(random.getstate()), numpy_state[1].tobytes(), *numpy_state[2:]]
+    for device in devices:
+        is_gpu = device.type == "cuda"
+        state = torch.cuda.get_rng_state(device) if is_gpu else torch.get_rng_state()
+        marks.append(torch_compat.bytes_of(state))
     return marks
 
 
@@ -227,10 +225,10 @@ class OwnDraws:
             if is_recomputed:  # which would not repeat this trial, so no checkpoint may see it
                 hidden = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
         with seeded(0, self._device), hidden:
-            marks = stream_marks(self._device)
+            marks = stream_marks(_CPU, self._device)
             result = function(*given)
             rows = _first_with_rows(result)
-            has_drawn = rows is not None and stream_marks(self._device) != marks
+            has_drawn = rows is not None and stream_marks(_CPU, self._device) != marks
         if rows is None or not has_drawn:
             self._may_draw.remove(part)
             return function(*arguments) if part == "step" and is_recomputed else result
@@ -246,10 +244,10 @@ class OwnDraws:
     def _can_batch(self, function: Any, arguments: tuple[Any, ...]) -> bool:
         """Tell whether Philox makes all draws, and the last example gets the same ones alone."""
         batch = len(self._seeds)
-        marks = stream_marks(self._device)
+        marks = stream_marks(_CPU, self._device)
         with _PhiloxDraws(self._seeds, 0, self.normal) as together:
             whole = function(*map_tensors(Tensor.clone, arguments))
-        if stream_marks(self._device) != marks:
+        if stream_marks(_CPU, self._device) != marks:
             return False
         with _PhiloxDraws(self._seeds[-1:], 0, self.normal) as alone:
             single = function(*_row_of(arguments, batch - 1, batch))

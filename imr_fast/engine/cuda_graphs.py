@@ -90,12 +90,13 @@ class GraphCache:
         on_gpu = self._device.type == "cuda"
         with torch.cuda.device(self._device if on_gpu else -1), startup.counted(self._device):
             before = _SavedTensors(written(), self._device) if runs >= WARM_UPS else None
-            host_streams = _host_streams(self._device)
+            host = [torch.device("cpu")] if on_gpu else []  # a graph advances only its own stream
+            marks = stream_marks(*host)
             # What libraries set up for a new stream must not happen during the capture.
             stream = graphs.on_capture_stream() if on_gpu else contextlib.nullcontext()
             with stream, _as_in_a_graph():
                 work()
-            if before is not None and _host_streams(self._device) != host_streams:
+            if before is not None and stream_marks(*host) != marks:
                 self.obstacle = "draws random numbers on the host"
             elif before is not None:
                 self.obstacle = self._capture(key, work, before)
@@ -144,14 +145,6 @@ def _as_in_a_graph() -> Iterator[None]:
             yield
     finally:
         torch.set_autocast_cache_enabled(was_cached)
-
-
-def _host_streams(device: torch.device) -> dict[str, Any]:
-    """Return the marks of the random streams that a graph on `device` would not advance."""
-    marks = stream_marks()
-    if device.type == "cpu":
-        del marks["torch's CPU generator"]
-    return marks
 
 
 class _SavedTensors:
