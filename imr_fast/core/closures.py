@@ -537,7 +537,8 @@ def check_joined(module: nn.Module) -> None:
 
 # Tensors that appear while a module runs
 
-_known_caches = WeakIdKeyDictionary()  # which a module that is built later must not adopt either
+# The path to each tensor that has proved a cache. A later module with that code must not adopt it.
+_known_caches = WeakIdKeyDictionary()
 
 
 def _plain_tensors(module: nn.Module) -> list[Found]:
@@ -560,14 +561,16 @@ def note_call(module: nn.Module, call: tuple[Any, Any] | None) -> None:
         owned.at_first_call = {found.name: found.thing for found in early}
         owned.first_variables = None
     if owned.first_variables is None:
-        holders = {id(f.holder): f.holder for f in _reached(module)} | {id(module): module}
+        # None stands for the module, which a cycle would keep from being freed at once.
+        holders = {id(f.holder): f.holder for f in _reached(module) if f.holder is not None}
         owned.first_variables = [(each, _copied(_variables(each))) for each in holders.values()]
+        owned.first_variables.append((None, _copied(_variables(module))))
     owned.last_call = call or owned.last_call
 
 
 def _is_late(found: Found, owned: Owned) -> bool:
     """Tell whether a plain tensor or an array is not of those that the module was built with."""
-    if found.thing in _known_caches:
+    if _known_caches.get(found.thing) == found.name:
         return True
     if owned.at_first_call is None:
         return False
@@ -604,12 +607,13 @@ def find_caches(module: nn.Module, gives_the_same: Callable[..., bool]) -> dict[
         leading = _leading_to(reached, [module, *(found.thing for found in late)])
         present, first = [], []
         for holder, variables in owned.first_variables:
+            holder = module if holder is None else holder
             if id(holder) in leading:
                 present.append((holder, _variables(holder)))
                 first.append((holder, variables | _settings(holder, leading)))
         verdict = gives_the_same(*owned.last_call, _holding(present), _holding(first))
         owned.is_cache |= dict.fromkeys(untried, verdict)
-    _known_caches.update({found.thing: None for found in late if owned.is_cache.get(found.name)})
+    _known_caches.update({f.thing: f.name for f in late if owned.is_cache.get(f.name)})
     return {found.name: owned.is_cache.get(found.name, True) for found in late}
 
 
@@ -632,7 +636,8 @@ def _variables(holder: Any) -> dict[str, Any]:
     if isinstance(holder, type):
         return _class_members(holder)
     if isinstance(holder, nn.Module):
-        return torch_compat.plain_attributes(holder)
+        attributes = torch_compat.plain_attributes(holder)
+        return {name: value for name, value in attributes.items() if name not in _RECORDS}
     return dict(getattr(holder, "__dict__", {}))
 
 

@@ -163,9 +163,11 @@ class ImR(OwningModule, Trainable):
         closures.adopt(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        owned = closures.owned_by(self)
+        if name in closures.PARTS and owned.at_first_call is not None:
+            caches_of(self)
+            owned.at_first_call = None  # a new part brings tensors that are no caches
         super().__setattr__(name, value)
-        if name in closures.PARTS:  # a new part brings tensors that are no caches
-            closures.owned_by(self).at_first_call = None
 
     @property
     def model_info(self) -> ModelInfo:

@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import gc
 import pickle
 import types
+import weakref
 
 import matplotlib.colors
 import numpy as np
@@ -377,6 +379,33 @@ def test_filling_a_cache_makes_no_other_model():
     assert model_identity(module) == before
     module.step.gain = 2
     assert model_identity(module) != before
+
+
+def test_one_modules_cache_may_be_anothers_features():
+    first = around(Lazy(torch.eye))
+    logits(first)
+    imr_fast.save(first, "saved")
+    features = first.step.matrix
+    assert "step_features" in around(lambda s, x: s + x @ features).state_dict()
+
+
+def test_a_new_head_leaves_a_cache_a_cache():
+    module = around(in_a_dict(torch.eye))
+    logits(module)
+    module.head = nn.Linear(4, 2)
+    assert list(module.state_dict()) == ["head.weight", "head.bias"]
+
+
+def test_a_module_that_has_run_is_freed_at_once():
+    module = around(Lazy(torch.eye))
+    gc.disable()
+    try:
+        module(X, grad_steps=None)
+        reference = weakref.ref(module.head.weight)
+        del module
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_a_cache_that_two_modules_share_belongs_to_neither():
