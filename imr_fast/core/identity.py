@@ -71,7 +71,8 @@ def code_identity(user_code: object) -> str:
     digest = hashlib.sha256()
     model = torch_compat.uncompiled(user_code)
     is_model = hasattr(model, "bind")
-    for found in _reached(model, head=True) if is_model else closures.walk({"": user_code}):
+    roots = closures.members_of(user_code) | {"": user_code}  # its caller may use any member
+    for found in _reached(model, head=True) if is_model else closures.walk(roots):
         thing = found.thing
         if isinstance(thing, types.FunctionType) and not closures.is_library(thing):
             _update(digest, found.name, _instructions(thing.__code__))

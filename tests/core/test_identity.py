@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import types
 
 import pytest
 import torch
@@ -102,6 +103,9 @@ def test_code_and_its_globals_have_an_identity_of_their_own(monkeypatch):
     before = code_identity(own())
     monkeypatch.setitem(globals(), "OFFSET", 1.0)
     assert code_identity(own()) != before
+
+    holders = [types.SimpleNamespace(content=step) for step in steps]
+    assert code_identity(holders[0]) == code_identity(holders[1]) != code_identity(holders[2])
 
     def metric(limits):
         return lambda logits, target: logits > limits
