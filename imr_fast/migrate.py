@@ -38,6 +38,9 @@ def upgrade_checkpoint(header: Stored) -> Stored:
     run = _RUN_DEFAULTS | {"kernels": header["run"].get("backend")} | header["run"]
     run["kernels"] = str(run["kernels"]).replace(" between=", " post_attention=")
     run["validation_sha256"] = None  # so the best checkpoint is scored again, by today's rule
+    run["memory_plan"] = run.pop("footprint", None)
+    if run.get("best"):
+        run["best"] = {"step": run["best"]["step"], "score": run["best"]["merit"]}
     run["settings"] = _settings_from_1(run["settings"], header.get("kind"))
     return header | {"run": run, "provenance": _provenance_from_1(run, header.get("kind"))}
 
@@ -48,7 +51,6 @@ NOT_STORED = (
 )
 _RUN_DEFAULTS: Stored = {
     "task": None,
-    "footprint": None,
     "wandb_id": None,
     "base_sha256": None,
     "attributes_sha256": [],
