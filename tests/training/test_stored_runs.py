@@ -71,3 +71,13 @@ def test_heads_whose_base_has_changed_since(release_2, command):
     base.embedding.data += 1
     imr_fast.save(base, "other")
     assert "is not the model" in command("finetune", "other", *HEADS, status=2)
+
+
+def test_the_report_of_a_resumed_run_stands_for_its_older_best(command, monkeypatch):
+    monkeypatch.setattr("imr_fast.reports.write.write_page", lambda *_: None)
+    monkeypatch.setattr("imr_fast.reports.plots.accuracy_plots", lambda _: {})
+    shutil.copytree(FIXTURES / "format-1", "run")  # it recorded no task, and a new checkpoint would
+    best = Path("run/best.safetensors").read_bytes()
+    imr_fast.run_training(resume=True, out="run", evaluate=True, test_depth=2)
+    assert Path("run/best.safetensors").read_bytes() == best
+    command("compare", "run", "--out", "joined")
