@@ -237,9 +237,6 @@ def check_whole(labels: Tensor) -> None:
             )
 
 
-_check_whole = check_whole  # TEMPORARY
-
-
 @dataclass(frozen=True)
 class Targets:
     """What a look at all of the targets has shown.
