@@ -1,9 +1,11 @@
 """The host's side of an evaluation: from windows of scores to finished rows and curves."""
 
+import collections
+import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 from torch import Tensor
@@ -134,22 +136,21 @@ class Collector:
         places = places[~self.ended[places * self._restarts]]
         shape = len(CURVES) + len(self.job.metrics), 3, self.job.options.depth
         dtype = np.float32 if self.keeps_each_curve else np.float64
-        firsts: dict[Any, int] = {}
+        members = collections.defaultdict(list)
         for some, labelled in self._segment.unpadded(self.job.task, places):
             self._cells[some] = by_example(labelled.scored).sum(1).numpy()
             self._weights[some] = labelled.weight.numpy()
             columns = self._groups_of(some, labelled)
             seen = map(self._shard.regimes_seen.get, self._examples[some].tolist())
-            for place, regimes, *values in zip(some.tolist(), seen, *columns.values(), strict=True):
-                key = place if self.keeps_each_curve else (regimes, *columns, *values)
-                first = firsts.setdefault(key, place)
-                if first == place:
-                    named = zip(columns, values, strict=True)
-                    groups = {name: value for name, value in named if value is not None}
-                    self._buckets[first] = _Bucket(groups, np.zeros(shape, dtype), [])
-                self._buckets[first].places.append(place)
-                self._bucket_of[place] = first
-        np.add.at(self._running_in, self._bucket_of[places], self._restarts)
+            apart = some.tolist() if self.keeps_each_curve else seen
+            keys = zip(apart, itertools.repeat(tuple(columns)), *columns.values())
+            for place, key in zip(some.tolist(), keys, strict=True):
+                members[key].append(place)
+        for (_, names, *values), own in members.items():
+            groups = {name: v for name, v in zip(names, values, strict=True) if v is not None}
+            self._buckets[own[0]] = _Bucket(groups, np.zeros(shape, dtype), own)
+            self._bucket_of[own] = own[0]
+            self._running_in[own[0]] = len(own) * self._restarts
 
     def _groups_of(self, places: np.ndarray, labelled: LabelledBatch) -> dict[str, list[Value]]:
         """Return the task's groups, overruled by the data's, and those by the user's."""
