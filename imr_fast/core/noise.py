@@ -185,6 +185,9 @@ class OwnDraws:
     the whole batch, unless a trial shows that an example alone would get other values. It is then
     called for one example at a time, with the global streams seeded for that example too.
 
+    A random start is always made one example at a time, and from the global streams alone. It runs
+    only once in a rollout, and stored runs resume on exactly those values.
+
     Attributes:
         depend_on_depth: Whether a step or a head has drawn.
         normal: A function like `plain_normal`, which may use a kernel.
@@ -237,7 +240,7 @@ class OwnDraws:
         self._batch_axes[part] = [t.shape[:1] == rows.shape[:1] for t in tensors_in(result)]
         self.depend_on_depth |= part not in ("start", "encode")
         with seeded(0, self._device), torch.no_grad(), torch_compat.eager():
-            self._is_batched[part] = self._can_batch(function, arguments)
+            self._is_batched[part] = part != "start" and self._can_batch(function, arguments)
         torch.clear_autocast_cache()  # its weights have no gradient now
         return self._call(part, function, stream, *arguments)
 
@@ -265,7 +268,8 @@ class OwnDraws:
             for row, seed in enumerate(self._seeds.tolist()):
                 reseed((seed + stream * _GOLDEN_GAMMA) % 2**63, self._device)
                 given = _row_of(arguments, row, len(self._seeds))
-                with _PhiloxDraws(self._seeds[row : row + 1], stream, self.normal):
+                philox_draws = _PhiloxDraws(self._seeds[row : row + 1], stream, self.normal)
+                with contextlib.nullcontext() if part == "start" else philox_draws:
                     results.append(function(*given))
                 # A part that knows its batch from elsewhere can only be seeded as a whole.
                 rows = _first_with_rows(results[0])

@@ -39,6 +39,14 @@ def test_a_parts_own_draws_follow_each_examples_seed(name):
     assert torch.equal(before, torch.get_rng_state())
 
 
+def test_a_random_start_is_torchs_own_draw_for_each_seed():
+    """Stored runs with such a start resume on their losses only while this holds."""
+    model = module(step=lambda s, x: s, start=torch.randn_like)
+    state = model(torch.zeros(3, 5), depth=1, seeds=SEEDS).state
+    for row, seed in zip(state, SEEDS.tolist(), strict=True):
+        assert torch.equal(row, torch.randn(5, generator=torch.Generator().manual_seed(seed)))
+
+
 # Each with its mean and its standard deviation.
 DISTRIBUTIONS = {
     "randn": (lambda s: torch.randn(s.shape), 0, 1),
