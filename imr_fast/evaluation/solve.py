@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from imr_fast import startup, tasks
-from imr_fast.core.model import Reasoner, device_of, info_of, provenance_of
+from imr_fast.core.model import Reasoner, device_of, evaluating, info_of, provenance_of
 from imr_fast.core.noise import seeded
 from imr_fast.core.task import Task
 from imr_fast.core.tensors import finite_rows, no_host_sync
@@ -167,7 +167,7 @@ class Predictor:
 
         trained = tasks.TASKS.get(provenance_of(model).task) if task is None else None
         chosen = asked or self.inputs.task or (trained or Task)()
-        with preflight.evaluating(model), seeded(0, device_of(model)):
+        with evaluating(model), seeded(0, device_of(model)):
             x = self._samples[0].x
             pixels = x[:, 0].shape if isinstance(chosen, tasks.Pixels) else None
             logits = self._samples[0].last_logits()
@@ -195,7 +195,7 @@ class Predictor:
 
         with (
             self._announced(job.options),
-            preflight.evaluating(job.model),
+            evaluating(job.model),
             seeded(job.options.seed, device_of(job.model)),
         ):
             for part, sample in zip(self._data.parts, self._samples, strict=True):
@@ -336,7 +336,7 @@ def solve_batch(
         return [found[puzzle] for puzzle in range(len(rows))]
 
     job = Job(model, task, Options(depth=depth, readout=readout, burn_in=burn_in))
-    with preflight.evaluating(model):
+    with evaluating(model):
         return _with_reruns(job, run, np.arange(len(inputs)))
 
 

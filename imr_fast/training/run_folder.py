@@ -76,11 +76,7 @@ class RunRecord:
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "RunRecord":
-        run = dict(checkpoint.run or {})
-        run.setdefault("memory_plan", run.pop("footprint", None))  # TEMPORARY
-        if run["best"] and "merit" in run["best"]:  # TEMPORARY
-            run["best"] = Best(step=run["best"]["step"], score=run["best"]["merit"])
-        return RunRecord(**run)
+        return RunRecord(**(checkpoint.run or {}))
 
     def memory_plan_for(self, settings: Settings) -> MemoryPlan | None:
         """Return the plan that a resumed run keeps, to round alike, unless `settings` change it."""
