@@ -31,6 +31,7 @@ from imr_fast.core.task import LabelledBatch
 from imr_fast.core.tensors import (
     State,
     copy_into,
+    map_tensors,
     no_host_sync,
     record_event,
     select_rows,
@@ -163,11 +164,12 @@ class Trainer:
                 if stopped:
                     self._call_back()
                     raise stop.interruption()
+            # line 17: the outer loop has ended
             with stop.at_once():  # a signal during the last save still counts
                 for trainer in group:
                     trainer.model.eval().zero_grad()
                 best_steps = [trainer.folder.load(BEST, ema=True) for trainer in group]
-            return best_steps[0]  # line 17
+            return best_steps[0]
 
     def train_step(self) -> None:
         """Take one optimizer update, by the run's method."""
@@ -193,12 +195,12 @@ class Trainer:
             out = self._inner_loop(batch, rows, term, self.slots.state, is_new)  # lines 3 to 12
             loss = self._loss(out, batch, term)  # line 13
             self.optimizer.backward(loss)  # line 14
-            states.append(out.state)
+            states.append(map_tensors(Tensor.detach, out.state))
             if out.halt_logit is None:
                 halts.append(torch.zeros_like(out.finite))
             else:
                 halts.append(out.halt_logit > 0)
-        self.slots.state = copy_into(self.slots.state, states)  # line 16: it detaches them
+        self.slots.state = copy_into(self.slots.state, states)  # line 16
         self.optimizer.leave_alone(self._start_only & ~is_new.any())
 
         least, most = self.randomness.limits()
@@ -284,7 +286,7 @@ class Trainer:
                 burn_in=self.settings.burn_in_for(term.depth, term.burn_in),
                 grad_steps=term.grad_steps,
                 lean=self.memory.lean,
-                detach=not self.settings.state_penalty,
+                detach=False,  # so that a term of the loss may use the last state
             )
 
     def _loss(self, out: Output, batch: LabelledBatch, term: Term) -> Tensor:
@@ -464,9 +466,10 @@ class Trainer:
     def introduce(self) -> None:
         """Say what the run is, and all that its user must know before the first update."""
         setup = self.setup
+        dtype = setup.dtype or next(self.model.parameters()).dtype
         self.note(
             f"{self.folder.path}: {setup.summary}; {self.record.backend} backend, "
-            f"{setup.dtype or 'its own precision'}, noise {self.settings.noise}"
+            f"{str(dtype).removeprefix('torch.')}, noise {self.settings.noise}"
         )
         if self.memory.micro_batch < len(self.slots) and self.settings.micro_batch is None:
             self.note(f"the batch does not fit in memory at once; running {self.memory}")

@@ -80,6 +80,27 @@ def test_stablemax_and_how_cells_are_weighted():
     assert loss.item() == pytest.approx(2 * math.log(2))
 
 
+def test_a_term_of_the_loss_on_the_last_state_has_its_gradient(monkeypatch):
+    monkeypatch.setattr(
+        "imr_fast.training.algorithms.compute_loss", lambda out, *_: out.state[0].pow(3).sum()
+    )
+    run = trainer()
+    run.advance()
+    gradients = run.optimizer.gradients
+    assert not gradients["head"].any() and any(each.any() for each in gradients.values())
+
+
+def test_the_state_penalty_shrinks_the_last_state():
+    def size(penalty):
+        run = trainer(**DT, batch=4, lr=0.01, warmup=0, state_penalty=penalty)
+        while run.step < 8:
+            run.advance()
+        x, _ = run.slots.examples()
+        return run.model(x, depth=3, backend="reference").state.square().mean()
+
+    assert size(1e4) < 0.1 * size(0)
+
+
 def test_the_halting_rule():
     def share(wants, outer_step, **changes):
         settings = resolve({"preset": "maze-imr", "batch": 40_000, **changes})
