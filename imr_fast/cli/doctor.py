@@ -22,7 +22,7 @@ PAPER_SIZES = {  # a key of select.FAMILIES, and the fields of its record of siz
     "EqR maze": ("eqr", (916, 128, 1, 8, 128, 512, 1)),
     "DT": ("dt", (128,)),
     "EqR's head": ("scoring", (81, 512, 11)),
-    "Any": ("distances", ()),
+    "All models": ("distances", ()),
 }
 
 
@@ -65,7 +65,7 @@ def _operations(family: str, numbers: tuple[int, ...], device: torch.device) -> 
     if kind.triton_only:
         reason = select.obstacle(family, "triton", device, torch.float32)
         if reason:
-            console.say(f"Skipped: {reason}")
+            console.say(f"Its Triton kernels are not checked here: {reason}")
             return []
     sizes = kind.sizes(*numbers)
     return kind.operations(sizes, gradient=False) + kind.operations(sizes, gradient=True)

@@ -118,7 +118,7 @@ def rollout(
         generator: The source of the random start and the noise.
         seeds: (batch,) int64, in place of `generator`: each example gets the same random start
             and noise in whatever batch it runs.
-        backend: "auto", "reference", "native" or "triton".
+        backend: "auto", "reference", "native", "triton" or "cudnn".
         lean: Recompute activations in the backward pass. False keeps them, which is faster.
         detach: False leaves `out.state` in the graph, for a loss on the state itself.
         observe: By name, functions f(state) or f(state, encoded input) that return (batch, ...).

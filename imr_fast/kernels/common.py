@@ -1,6 +1,7 @@
 """What every model's loop needs: noise, the running sum, and the distances between states.
 
-Their Triton kernels are in `common_triton`, which is imported only where Triton is used.
+Their Triton kernels are in `common_triton`, which is imported only where Triton is used. A variant
+of DISTANCES has a `build(tiles)` that returns a `Measure`, which core/loop.py describes.
 """
 
 import math

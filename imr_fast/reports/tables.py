@@ -409,13 +409,13 @@ def remarks(report: Figures) -> list[str]:
     lines = [
         f"{report['examples']:,} examples of {report['data']}; {report['backend']} backend, "
         f"{precision_of(report)}, noise {report['noise']}, seed {report['seed']}; "
-        f"{report['updates']:,} updates in {report['seconds']:.0f} s.",
+        f"{report['updates']:,} recurrent updates in {report['seconds']:.0f} s.",
         *caveats(report),
     ]
     if report.get("perplexity"):
         lines.append(f"{percent([report['non_fixed_rate']])}% of the trajectories are non-fixed.")
     if report["burn_in"]:
-        lines.append(f"The mean leaves out the first {report['burn_in']:,} updates.")
+        lines.append(f"The mean begins after a burn-in of {report['burn_in']:,}.")
     if report["rerun_in_float32"]:
         lines.append(
             f"{report['rerun_in_float32']:,} examples overflowed float16, and were run again in "

@@ -330,7 +330,7 @@ def in_tokens(data: DataSet, task: Sudoku, *, has_labels: bool) -> DataSet | Non
         return data if has_labels else sudoku  # with labels, `choose` says what it assumes
     _check_every_row(data.name, _converted(part, form, label_zero, blank=0), has_labels=has_labels)
     written = ("digits, with 0 for a blank", "tokens", "nano-trm's tokens")[form.zero]
-    sentence = f"{data.name}: is read as {form.side}×{form.side} Sudoku in {written}."
+    sentence = f"{data.name}: the values are read as {form.side}×{form.side} Sudoku in {written}."
     if isinstance(task, NanoTrmSudoku):
         sentence = f"{data.name}: digit d is given to the model as token d + 2, as in nano-trm."
     return sudoku.with_parts(_converted(part, form, label_zero, task.blank)).assuming(sentence)
