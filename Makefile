@@ -37,6 +37,6 @@ docs: $(READY)
 benchmark: $(READY)
 	$(BIN)/python -m pytest benchmarks $(ARGS)
 
-# With the PYTHON at hand and no network: docs/benchmarks.md lists what it needs.
+# With the PYTHON at hand and no network: CONTRIBUTING.md lists what it needs.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
