@@ -193,7 +193,12 @@ def cpu_tables():
     for row in results["times"]:
         if "ratio" in row and not row["path"].startswith("plain"):
             seconds = [_number(row["best"]), _number(row["best"] * row["ratio"])]
-            lines.append([row["case"], *seconds, f"**{row['ratio']:.2f}×**"])
+            work = row["case"].removesuffix(", CPU")
+            if "seconds_each" in row:
+                work += f", {row['path']}: {1000 * row['seconds_each']:.3f} ms more for each"
+            if row.get("fixed_seconds"):
+                work += f", which includes a fixed {row['fixed_seconds']:.2f} s"
+            lines.append([work, *seconds, f"**{row['ratio']:.2f}×**"])
     machine = results["machine"]
     parts = [
         f"**{machine['processor']} (torch {machine['torch']}).**",
