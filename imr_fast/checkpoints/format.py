@@ -13,6 +13,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from imr_fast import migrate
 from imr_fast.checkpoints.import_huginn import is_language_model, load_language_model
@@ -77,6 +78,8 @@ class Checkpoint:
         """Tell whether a user's module differs from the saved one, though it has its weights."""
         if self.kind != MODULE or not self.model_sha256 or (self.sections.get("ema") and not ema):
             return False
+        if any(isinstance(layer, LazyModuleMixin) for layer in filled.modules()):
+            return False  # such a layer gets its class and its sizes only in its first call
         dtypes = {weight.dtype for weight in self.weights(ema=ema).values()}
         is_rounded = dtypes != {weight.dtype for weight in filled.state_dict().values()}
         return not is_rounded and model_identity(filled) != self.model_sha256

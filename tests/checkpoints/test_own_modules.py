@@ -71,3 +71,15 @@ def test_a_module_that_was_built_with_other_plain_values_is_warned_of():
     with pytest.warns(UserWarning, match="plain values"):
         model = imr_fast.load("m", model=make(0.25))
     assert "plain values" in provenance_of(model).assumptions[0]
+
+
+def test_a_module_with_lazy_layers_loads_without_a_warning():
+    def make():
+        return imr_fast.ImR(torch.add, nn.LazyLinear(3), start=torch.zeros_like, depth=2)
+
+    module, x = make(), torch.randn(2, 4)
+    expected = module(x).mean_logits
+    imr_fast.save(module, "model")
+    with warnings.catch_warnings(action="error"):
+        loaded = imr_fast.load("model", model=make())
+    torch.testing.assert_close(loaded(x).mean_logits, expected)
