@@ -178,10 +178,12 @@ def _leave_graph(function: Callable[..., Any], arguments: tuple[Any, ...]) -> An
 
 def open_node(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
     """Return a pytree node's children and a function that builds it from others; or None."""
-    children, layout = _pytree.tree_flatten(node, is_leaf=lambda other: other is not node)
-    if layout.is_leaf():
+    # Not tree_flatten, which leaves the children in a cycle that only the garbage collector frees.
+    kind = _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(node))
+    if kind is None:
         return None
-    return children, lambda others: _pytree.tree_unflatten(others, layout)
+    children, context = kind.flatten_fn(node)
+    return list(children), lambda others: kind.unflatten_fn(others, context)
 
 
 def register_node(

@@ -1,4 +1,5 @@
 import copy
+import gc
 import weakref
 from dataclasses import replace
 
@@ -153,7 +154,9 @@ def test_lean_gradients_equal_plain_autograds(build, depth, grad_steps):
 
 
 @pytest.mark.parametrize(("grad_steps", "most"), [(None, 3), (0, 4), (4, 9), (400, 45)])
-def test_few_states_are_alive_at_once(grad_steps, most):
+def test_few_states_are_alive_at_once(grad_steps, most, request):
+    gc.disable()  # a GPU's memory must not wait for the collector
+    request.addfinalizer(gc.enable)
     layer, head, alive, counts = nn.Linear(3, 3), nn.Linear(3, 3), weakref.WeakSet(), []
 
     def step(state, x):
