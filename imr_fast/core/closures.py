@@ -13,6 +13,7 @@ import copy
 import dataclasses
 import dis
 import functools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -690,11 +691,12 @@ class CodeCopier:
     """Makes copy.deepcopy copy the functions and classes through which `root` reaches weights.
 
     deepcopy shares code, so a copy's closure would still use the original's layers. This puts
-    copies of such code into deepcopy's `memo`. Call `fill`, then deepcopy, and then `check`.
+    copies of such code into deepcopy's `memo`. Call `fill`, then deepcopy, and then `finish`.
     """
 
     def __init__(self, root: Any, memo: dict[int, Any]) -> None:
         self._memo = memo
+        self._copied_before = set(memo)
         shared = [thing for key, thing in memo.items() if key == id(thing)]
         reached = list(walk({"": root}, skip=shared))
         self._weights = {id(f.thing): f.thing for f in reached if isinstance(f.thing, Tensor)}
@@ -731,7 +733,15 @@ class CodeCopier:
     def _copied(self, thing: Any) -> Any:
         is_wrapped = isinstance(thing, _METHOD_WRAPPERS)
         is_copied = id(thing) in self._leading and not is_wrapped
-        return copy.deepcopy(thing, self._memo) if is_copied else thing
+        return self._with_copied_code(copy.deepcopy(thing, self._memo)) if is_copied else thing
+
+    def _with_copied_code(self, thing: Any) -> Any:
+        """Return the copy of a function or a class, or a tuple with those of its items."""
+        if type(thing) is tuple:
+            items = tuple(map(self._with_copied_code, thing))
+            return thing if all(map(operator.is_, items, thing)) else items
+        is_code = isinstance(thing, types.FunctionType | types.BuiltinFunctionType | type)
+        return self._memo.get(id(thing), thing) if is_code else thing
 
     def _copies(self, variables: dict[str, Any]) -> dict[str, Any]:
         return {name: self._copied(thing) for name, thing in variables.items()}
@@ -752,15 +762,35 @@ class CodeCopier:
                 memo[id(thing)].__kwdefaults__ = self._copies(thing.__kwdefaults__ or {})
                 vars(memo[id(thing)]).update(self._copies(vars(thing)))
 
-    def check(self, twin: Any) -> None:
-        """Refuse a copy that still uses a weight of the original."""
+    def _give_copied_code(self, holder: Any) -> None:
+        """Put the copied code into one object that deepcopy has made."""
+        if id(type(holder)) in self._memo:
+            object.__setattr__(holder, "__class__", self._memo[id(type(holder))])
+        if isinstance(holder, functools.partial):
+            parts = (holder.func, holder.args, holder.keywords, vars(holder))
+            holder.__setstate__(self._with_copied_code(parts))  # type: ignore[attr-defined]
+        is_container = isinstance(holder, list | collections.deque | dict)
+        table: Any = holder if is_container else getattr(holder, "__dict__", {})
+        for key, item in list(table.items() if isinstance(table, Mapping) else enumerate(table)):
+            copied = self._with_copied_code(item)
+            if copied is not item and not isinstance(holder, type):
+                table[key] = copied
+
+    def finish(self, twin: T) -> T:
+        """Complete deepcopy's result, and refuse it if it still uses a weight of the original."""
         shared = [thing for key, thing in self._memo.items() if key == id(thing)]
+        # From Python 3.14 on, deepcopy no longer looks for functions and classes in its memo.
+        for key, holder in list(self._memo.items()):
+            if key not in self._copied_before and key not in (id(holder), id(self._memo)):
+                self._give_copied_code(holder)
+        twin = self._with_copied_code(twin)
         for found in walk({"": twin}, skip=shared):
             if id(found.thing) in self._weights and all(found.thing is not s for s in shared):
                 raise InputError(
                     f"cannot copy the model, since the copy would share {found.name}; make that "
                     "an attribute of a module, or a variable that a plain function closes over"
                 )
+        return twin
 
 
 def _leading_to(reached: list[Found], ends: list[Any]) -> dict[int, Any]:
@@ -784,6 +814,4 @@ def deep_copy(part: T, *, shared: Iterable[Any] = ()) -> T:
     memo = {id(thing): thing for thing in shared}
     copier = CodeCopier(part, memo)
     copier.fill()
-    twin = copy.deepcopy(part, memo)
-    copier.check(twin)
-    return twin
+    return copier.finish(copy.deepcopy(part, memo))

@@ -78,8 +78,7 @@ class OwningModule(torch_compat.ConvertibleModule):
         memo[id(self)] = twin
         copier.fill()
         vars(twin).update(copy.deepcopy(super().__getstate__(), memo))
-        copier.check(twin)
-        return twin
+        return copier.finish(twin)
 
     def __getstate__(self) -> dict[str, Any]:
         caches_of(self)

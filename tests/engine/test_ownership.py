@@ -1,5 +1,6 @@
 """A module owns all that its parts use, from construction."""
 
+import collections
 import copy
 import functools
 import gc
@@ -136,6 +137,30 @@ def test_a_deep_copy_shares_nothing(way):
     logits(twin).sum().backward()
     assert all(weight.grad is not None for weight in twin.parameters())
     assert all(weight.grad is None for weight in module.parameters())
+
+
+@pytest.mark.parametrize("holder", [list, tuple, collections.deque, functools.partial])
+def test_a_deep_copy_has_its_own_closures_wherever_they_lie(holder):
+    gain = torch.ones(4)
+
+    def scale(x):
+        return gain * x
+
+    class Step:
+        offset = torch.ones(4)
+
+        def __init__(self):
+            self.calls = collections.Counter(made=1)
+            self.held = holder(scale if holder is functools.partial else [scale])
+
+        def __call__(self, state, x):
+            return (self.held if callable(self.held) else self.held[0])(x) + self.offset
+
+    module = imr_fast.ImR(Step(), torch.clone, start=torch.zeros_like, depth=1)
+    twin = copy.deepcopy(module)
+    gain.zero_(), Step.offset.zero_()
+    assert torch.equal(logits(twin), X + 1) and not logits(module).any()
+    assert twin.step.calls == {"made": 1}
 
 
 def test_fixed_random_features_survive_training_and_loading():
