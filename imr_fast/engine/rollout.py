@@ -392,10 +392,17 @@ class _Involve(torch.autograd.Function):
         return None, *grads, *[None] * ctx.parameters
 
 
+_TENSOR_FIELDS = ("mean_logits", "last_logits", "halt_logit", "state", "finite", "means", "series")
+
+
 def _flatten_output(out: Output) -> tuple[list[Any], tuple[str, tuple[str, ...]]]:
     # Only tensors are leaves, so that tree_map(torch.Tensor.cpu, out) works.
-    fields = {k: v for k, v in vars(out).items() if k != "backend" and v is not None}
-    fields = {k: v for k, v in fields.items() if k not in ("means", "series") or v}
+    fields = {}
+    for name in _TENSOR_FIELDS:  # not vars(out), which torch 2.11 cannot trace
+        value = getattr(out, name)
+        is_empty = value is None or (isinstance(value, dict) and not value)
+        if not is_empty:
+            fields[name] = value
     return list(fields.values()), (out.backend, tuple(fields))
 
 
