@@ -76,7 +76,8 @@ def lyapunov(
         state = copy_state(trajectory.starting_state())
         tangents = Tangents(state, count, dynamics.mask)
         for done in range(depth):
-            state = tangents.push(dynamics, state, done, counts=done >= burn_in)
+            state, pushed = push_forward(dynamics, state, done, tangents.vectors())
+            tangents.renew(pushed, counts=done >= burn_in)
     return tangents.exponents()
 
 
@@ -110,22 +111,21 @@ class Tangents:
         self._vectors = self._first.expand(len(point), -1, -1)
         self._growth = point.new_zeros(len(point), count, dtype=metric_dtype(point))
         self._updates = 0
+        self._scale = point.shape[1] ** 0.5  # values near 1 suit 16 bits
 
-    def push(self, dynamics: Dynamics, state: State, depth: int, *, counts: bool) -> State:
-        """Carry the vectors through the update after `depth` others, and return its state.
+    def vectors(self) -> Sequence[Tensor]:
+        """Return the vectors for `push_forward`, each (batch, size)."""
+        return (self._scale * self._vectors).unbind(2)
 
-        Their growth enters the exponents only if it `counts`.
-        """
-        scale = self._vectors.shape[1] ** 0.5  # values near 1 suit 16 bits
-        state, pushed = push_forward(dynamics, state, depth, (scale * self._vectors).unbind(2))
-        vectors = torch.stack(pushed, 2) / scale
+    def renew(self, pushed: list[Tensor], *, counts: bool) -> None:
+        """Take the vectors back after one update. Their growth is recorded only if it `counts`."""
+        vectors = torch.stack(pushed, 2) / self._scale
         if self._is_real is not None:
             vectors = vectors.where(self._is_real, 0)
         lengths = self._orthonormalise(vectors)
         if counts:
             self._growth += lengths.to(self._growth.dtype).log()
             self._updates += 1
-        return state
 
     def _orthonormalise(self, vectors: Tensor) -> Tensor:
         """Keep Q of the vectors' QR decomposition, and return the diagonal of R."""

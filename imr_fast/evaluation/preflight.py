@@ -18,7 +18,7 @@ from imr_fast.core.task import LabelledBatch, Task, overrides, targets_are_class
 from imr_fast.core.tensors import by_example, tensors_in, to_device
 from imr_fast.data.dataset import IGNORE, SAMPLE, DataSet, Dtypes, Part
 from imr_fast.data.hashing import seeds_for
-from imr_fast.engine.lyapunov import FIXED_BELOW, Tangents
+from imr_fast.engine.lyapunov import FIXED_BELOW, Tangents, push_forward
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.errors import BackendError, InputError, check_count, naming
 from imr_fast.evaluation.job import Job, Metric, dtype_of
@@ -298,7 +298,8 @@ def check_options(job: Job, compatible: Compatible) -> None:
         raise InputError("max_confidence needs a Deep Thinking model")
     with seeded(0, job.device):
         if options.lyapunov:
-            Tangents(sample.state, 1).push(sample.differentiable(), sample.state, 0, counts=False)
+            vectors = Tangents(sample.state, 1).vectors()
+            push_forward(sample.differentiable(), sample.state, 0, vectors)
         logits, x, target = _last_logits(sample, compatible.data.parts[0])
         job.measure(LabelledBatch(job.task, x, target), logits)
 

@@ -30,7 +30,7 @@ from imr_fast.core.tensors import (
     tensors_in,
     upload,
 )
-from imr_fast.engine.lyapunov import Motion, Tangents, return_tolerance
+from imr_fast.engine.lyapunov import Motion, Tangents, push_forward, return_tolerance
 from imr_fast.engine.recompute import Snapshot
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.evaluation.early_stop import History, has_settled, shift_of
@@ -458,7 +458,8 @@ class Lyapunov(Observer):
         # The first quarter is a transient, and the second turns the vector.
         if step < self._steps and reached >= self._depth // 4:
             with Snapshot(self._twin.modules or (), state):  # so that it draws as the step will
-                self._tangents.push(self._twin, state, reached, counts=reached >= self._depth // 2)
+                _, pushed = push_forward(self._twin, state, reached, self._tangents.vectors())
+            self._tangents.renew(pushed, counts=reached >= self._depth // 2)
 
     def finish(self, readings: list[Readings], logits: list[dict[str, Tensor]]) -> None:
         if self._trajectory.depths[0] == self._depth:

@@ -1,6 +1,7 @@
 """What keeps the package easy to follow: short stacks, and declared protocols."""
 
 import ast
+import inspect
 import re
 import traceback
 
@@ -22,7 +23,7 @@ def deepest_stack(job, **options):
     stacks, layer = {}, nn.Linear(4, 4)
 
     def step(state, x):
-        frames = [frame.f_code for frame, _ in traceback.walk_stack(None)]
+        frames = [frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())]
         ours = [code.co_name for code in frames if code.co_filename.startswith(str(PACKAGE))]
         stacks.setdefault(len(ours), ours[::-1])
         return layer(state + x).tanh()
