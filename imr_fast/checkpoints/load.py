@@ -11,9 +11,18 @@ from torch import nn
 from imr_fast.checkpoints import import_dt, import_eqr
 from imr_fast.checkpoints.format import build_model, fill_model, read_checkpoint, read_run_record
 from imr_fast.checkpoints.import_huginn import is_language_model, load_language_model
-from imr_fast.checkpoints.locate import BUNDLED, IN_OUR_RUN, Source, locate
 from imr_fast.checkpoints.safe_pickle import ZIP
-from imr_fast.checkpoints.weights import ForeignCheckpoint, Tensors, assume, fill, weights_for
+from imr_fast.checkpoints.weights import (
+    BUNDLED,
+    IN_OUR_RUN,
+    ForeignCheckpoint,
+    Source,
+    Tensors,
+    assume,
+    fill,
+    locate,
+    weights_for,
+)
 from imr_fast.core.model import Trainable, info_of, set_provenance, trainable
 from imr_fast.core.tensors import check_device
 from imr_fast.errors import InputError, naming

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import tyro
 
 from imr_fast import distributed
-from imr_fast.cli import console, data, doctor, evaluate, generate, predict, train
+from imr_fast.cli import console, data, doctor, evaluate, predict, train
 from imr_fast.errors import InputError
 
 
@@ -29,7 +29,7 @@ COMMANDS = {
     "compare": Command(evaluate.compare, "join reports into tables over seeds"),
     "predict": Command(predict.predict, "write answers for inputs that have no labels"),
     "solve": Command(predict.solve, "solve your own Sudoku puzzles and mazes"),
-    "generate": Command(generate.generate, "continue a text with a looped language model"),
+    "generate": Command(predict.generate, "continue a text with a looped language model"),
     "data export": Command(data.export, "write a data set in upstream's layout"),
     "doctor": Command(doctor.doctor, "check and time the kernels on this machine"),
 }

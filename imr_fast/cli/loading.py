@@ -12,7 +12,7 @@ from torch import nn
 
 from imr_fast import names
 from imr_fast.checkpoints.load import load, overrides_of
-from imr_fast.checkpoints.locate import locate
+from imr_fast.checkpoints.weights import locate
 from imr_fast.core.model import Trainable, device_of, info_of, provenance_of, trainable
 from imr_fast.core.noise import seeded
 from imr_fast.errors import InputError

@@ -352,3 +352,29 @@ def _from_normal(name: str, normal: Tensor, given: dict[str, Any], dtype: torch.
         return (given["self"] / -uniform.log()).argmax(-1, keepdim=True)
     below_one = uniform.clamp(max=1 - torch.finfo(dtype).eps / 2)  # also after rounding
     return given.get("from", 0) + (given.get("to", 1) - given.get("from", 0)) * below_one
+
+
+# Seeds, as hashes of a run's seed and of counters
+
+
+def scramble(values: np.ndarray) -> np.ndarray:
+    """Hash each uint64, by the output function of SplitMix64."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values ^= values >> np.uint64(shift)
+        values *= np.uint64(factor)
+    values ^= values >> np.uint64(31)
+    return values
+
+
+def host_seeds(*numbers: Any) -> np.ndarray:
+    """Return an int64 seed for each combination of `numbers`: integers, or arrays of them."""
+    mixed = np.zeros(1, np.uint64)
+    for number in numbers:
+        mixed = scramble(mixed + np.asarray(number).astype(np.uint64))
+    return (mixed >> np.uint64(1)).astype(np.int64)
+
+
+def seeds_for(*numbers: Any) -> Tensor:
+    """Return `host_seeds` as a tensor."""
+    return torch.from_numpy(host_seeds(*numbers))

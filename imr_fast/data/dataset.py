@@ -7,6 +7,7 @@ A `DataSet` is a list of `Part`s, each of which holds examples of one shape. A p
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -411,3 +412,43 @@ class DataSet:
             if part.is_identified and part.puzzles:
                 add(part.puzzles.identifiers)
         return digest.hexdigest()
+
+
+# Hashes of puzzles, which decide the splits of generated data
+
+SPLITS = ("train", "validation", "test")
+MAX_COUNT = 10_000_000  # of generated puzzles in a split
+
+Signatures = Callable[[np.ndarray], np.ndarray]  # a uint64 for each input, equal for one puzzle
+
+
+def plain_signatures(inputs: np.ndarray) -> np.ndarray:
+    """Hash each row of `inputs`, whatever dtype it is stored in."""
+    rows = inputs.astype(np.complex64 if np.iscomplexobj(inputs) else np.float32)
+    digests = [hashlib.sha256(row.tobytes()).digest()[:8] for row in rows]
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+def draw(
+    split: str,
+    count: int,
+    make: Callable[[int], np.ndarray],
+    signatures: Signatures = plain_signatures,
+) -> list[int]:
+    """Return the first `count` numbers whose puzzles `make(number)` differ and belong to `split`.
+
+    A hash of each puzzle decides its split. So no split ever shares a puzzle with another, whatever
+    their seeds and counts.
+    """
+    found: dict[bytes, int] = {}
+    for first in itertools.count(0, 16):
+        inputs = np.stack([make(number) for number in range(first, first + 16)])
+        for row in np.flatnonzero(signatures(inputs) % np.uint64(3) == SPLITS.index(split)):
+            found.setdefault(hashlib.sha256(inputs[row].tobytes()).digest(), first + int(row))
+        if len(found) >= count:
+            break
+        if first > 30 * len(found) + 1000:
+            raise InputError(
+                f"only about {len(found)} distinct puzzles exist for the {split} split"
+            )
+    return list(found.values())[:count]

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from imr_fast.core.model import Reasoner, device_of
-from imr_fast.core.noise import reseed
+from imr_fast.core.noise import host_seeds, reseed
 from imr_fast.core.tensors import (
     join_rows,
     record_event,
@@ -26,7 +26,6 @@ from imr_fast.core.tensors import (
     to_device,
     upload,
 )
-from imr_fast.data.hashing import host_seeds
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.errors import naming
 from imr_fast.evaluation.collector import Collector, Segment

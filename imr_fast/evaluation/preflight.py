@@ -13,11 +13,10 @@ from torch import Tensor
 
 from imr_fast import names, tasks
 from imr_fast.core.model import Reasoner, device_of, evaluating, info_of, provenance_of, tensors_of
-from imr_fast.core.noise import seeded
+from imr_fast.core.noise import seeded, seeds_for
 from imr_fast.core.task import LabelledBatch, Task, overrides, targets_are_classes
 from imr_fast.core.tensors import by_example, tensors_in, to_device
 from imr_fast.data.dataset import IGNORE, SAMPLE, DataSet, Dtypes, Part
-from imr_fast.data.hashing import seeds_for
 from imr_fast.engine.lyapunov import FIXED_BELOW, Tangents, push_forward
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.errors import BackendError, InputError, check_count, naming

@@ -20,11 +20,10 @@ import torch
 from imr_fast import distributed, startup, tasks
 from imr_fast.core.identity import code_identity, model_identity
 from imr_fast.core.model import Reasoner, device_of, evaluating, info_of, provenance_of, unwrapped
-from imr_fast.core.noise import seeded
+from imr_fast.core.noise import seeded, seeds_for
 from imr_fast.core.task import Task
 from imr_fast.core.tensors import to_device
 from imr_fast.data.dataset import DataSet, Part
-from imr_fast.data.hashing import seeds_for
 from imr_fast.errors import InputError, check_known
 from imr_fast.evaluation import loop, pca, preflight
 from imr_fast.evaluation.collector import Collector, Segment
@@ -36,7 +35,7 @@ from imr_fast.files import claimed, path_of
 from imr_fast.kernels import registry
 from imr_fast.reports import write
 from imr_fast.reports.report import FORMAT, Report
-from imr_fast.tasks.overlap import count_seen
+from imr_fast.tasks.builtin import count_seen
 from imr_fast.tasks.sources import check_unambiguous, load_data
 from imr_fast.tasks.text import Text, trace_tokens
 

@@ -19,11 +19,10 @@ from torch import Tensor
 
 from imr_fast import startup, tasks
 from imr_fast.core.model import Reasoner, device_of, evaluating, info_of, provenance_of
-from imr_fast.core.noise import seeded
+from imr_fast.core.noise import seeded, seeds_for
 from imr_fast.core.task import Task
 from imr_fast.core.tensors import finite_rows, no_host_sync
 from imr_fast.data.dataset import DataSet, Part, unlabelled
-from imr_fast.data.hashing import seeds_for
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.errors import InputError
 from imr_fast.evaluation import loop, preflight

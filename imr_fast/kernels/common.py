@@ -1,6 +1,6 @@
 """What every model's loop needs: noise, the running sum, and the distances between states.
 
-Their Triton kernels are in `common_triton`, which is imported only where Triton is used. A variant
+Their Triton kernels are in `triton_utils`, which is imported only where Triton is used. A variant
 of DISTANCES has a `build(tiles)` that returns a `Measure`, which core/loop.py describes.
 """
 
@@ -58,9 +58,9 @@ def adder(backend: str) -> Callable[[Tensor, Tensor], object]:
     """Return a backend's function that adds a term to a running sum, in place."""
     if backend != "triton":
         return Tensor.add_
-    from imr_fast.kernels import common_triton
+    from imr_fast.kernels import triton_utils
 
-    return common_triton.add_into
+    return triton_utils.add_into
 
 
 # How far a state has moved, in the L∞ norm of eq. 23. Each variant builds a core.loop.Measure.
@@ -99,9 +99,9 @@ def _native(_: Tiles) -> Measure:
 
 
 def _one_pass(_: Tiles) -> Measure:
-    from imr_fast.kernels import common_triton
+    from imr_fast.kernels import triton_utils
 
-    return common_triton.measure
+    return triton_utils.measure
 
 
 def _is_narrow_float(case: Case) -> bool:

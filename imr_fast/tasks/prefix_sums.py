@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from imr_fast.data.dataset import DataSet, Part, unlabelled
-from imr_fast.data.hashing import draw
+from imr_fast.data.dataset import DataSet, Part, draw, unlabelled
 from imr_fast.data.readers import Document, Request, check_values
 from imr_fast.errors import InputError, check_count
 from imr_fast.tasks.builtin import RuledTask

@@ -22,8 +22,7 @@ import numpy as np
 from imr_fast import tasks
 from imr_fast.core.model import ModelInfo, info_of, provenance_of
 from imr_fast.core.task import Task
-from imr_fast.data.dataset import DataSet, Form
-from imr_fast.data.hashing import MAX_COUNT, SPLITS
+from imr_fast.data.dataset import MAX_COUNT, SPLITS, DataSet, Form
 from imr_fast.data.readers import Document, Request, from_inputs, from_memory
 from imr_fast.errors import InputError, check_count, naming
 from imr_fast.files import download, path_of

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from imr_fast import distributed
 from imr_fast.core.model import Trainable, info_of
-from imr_fast.core.noise import Noise, seeded
+from imr_fast.core.noise import Noise, host_seeds, seeded, seeds_for
 from imr_fast.core.task import LabelledBatch, Task, stablemax_scores
 from imr_fast.core.tensors import (
     State,
@@ -25,7 +25,6 @@ from imr_fast.core.tensors import (
     tensors_in,
     upload,
 )
-from imr_fast.data.hashing import host_seeds, seeds_for
 from imr_fast.engine.rollout import Output
 from imr_fast.training.config import Settings
 from imr_fast.training.data import Stream

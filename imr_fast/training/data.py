@@ -17,7 +17,7 @@ from torch import Tensor
 
 from imr_fast import distributed
 from imr_fast.core.model import Trainable, device_of, info_of
-from imr_fast.core.noise import reseed, seeded
+from imr_fast.core.noise import host_seeds, reseed, seeded
 from imr_fast.core.task import Task, overrides
 from imr_fast.core.tensors import (
     State,
@@ -30,11 +30,9 @@ from imr_fast.core.tensors import (
     upload,
 )
 from imr_fast.data.dataset import DataSet, Part
-from imr_fast.data.hashing import host_seeds
 from imr_fast.errors import InputError, naming
 from imr_fast.evaluation.preflight import Compatible, check_values, check_whole
-from imr_fast.tasks.builtin import RuledTask
-from imr_fast.tasks.overlap import distinct, signatures
+from imr_fast.tasks.builtin import RuledTask, distinct, signatures
 from imr_fast.tasks.sources import load_data, splits_of
 from imr_fast.training.config import SOURCES, Settings
 from imr_fast.training.memory import check_room

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from imr_fast.core.model import Trainable, device_of, evaluating
-from imr_fast.core.noise import seeded
+from imr_fast.core.noise import seeded, seeds_for
 from imr_fast.core.tensors import State, tensors_in, to_device
-from imr_fast.data.hashing import seeds_for
 from imr_fast.engine.rollout import Output, inner_loop
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.errors import InputError

@@ -40,8 +40,7 @@ from imr_fast.evaluation.preflight import (
 )
 from imr_fast.models import FAMILIES, Inputs, kind_of
 from imr_fast.models.base import Model, title_of
-from imr_fast.tasks.builtin import RuledTask
-from imr_fast.tasks.overlap import count_seen, seen_after
+from imr_fast.tasks.builtin import RuledTask, count_seen, seen_after
 from imr_fast.training.algorithms import with_stablemax
 from imr_fast.training.config import SIZES, Settings
 from imr_fast.training.data import Sources

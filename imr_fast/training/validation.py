@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from imr_fast import distributed
 from imr_fast.core.model import Trainable, device_of, evaluating
+from imr_fast.core.noise import seeds_for
 from imr_fast.core.task import LabelledBatch
 from imr_fast.core.tensors import by_example, to_device, upload
-from imr_fast.data.hashing import seeds_for
 from imr_fast.engine.rollout import Output, inner_loop
 from imr_fast.engine.trajectory import Trajectory
 from imr_fast.errors import InputError

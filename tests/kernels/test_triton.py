@@ -13,7 +13,7 @@ from tests.helpers import DEVICE, assert_same, batch_for, error, gradients, live
 from tests.kernels.catalogue import force
 
 pytest.importorskip("triton")
-from imr_fast.kernels import common_triton, triton_utils
+from imr_fast.kernels import triton_utils
 from imr_fast.kernels.eqr.attention_backward import attend
 from imr_fast.kernels.eqr.swiglu import pack
 
@@ -132,7 +132,7 @@ def test_the_running_sum_of_logits():
         torch.full((3, 700), 256.0, device=DEVICE),
         torch.ones(700, 3, device=DEVICE).bfloat16().T,
     )
-    common_triton.add_into(total, term)
+    triton_utils.add_into(total, term)
     assert (total == 257).all()
     counter = imr_fast.ImR(lambda s, x: s + 1, lambda s: s, depth=4)
     out = counter(None, torch.zeros(2, device=DEVICE), backend="triton", grad_steps=None)

@@ -10,9 +10,9 @@ import torch
 
 import imr_fast
 from imr_fast import distributed
+from imr_fast.core.noise import seeds_for
 from imr_fast.core.task import LabelledBatch, stablemax_scores
 from imr_fast.data.dataset import DataSet, Part
-from imr_fast.data.hashing import seeds_for
 from imr_fast.evaluation.preflight import Compatible
 from imr_fast.tasks.mazes.task import Pixels
 from imr_fast.tasks.sudoku.task import are_solutions

@@ -11,8 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from imr_fast.core.tensors import metric_dtype
-from imr_fast.data.dataset import DataSet, Part
-from imr_fast.data.hashing import MAX_COUNT, draw
+from imr_fast.data.dataset import MAX_COUNT, DataSet, Part, draw
 from imr_fast.errors import InputError, check_count
 from imr_fast.tasks.builtin import BuiltinTask, RuledTask
 

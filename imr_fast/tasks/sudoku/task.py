@@ -16,8 +16,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from imr_fast.data.dataset import IGNORE, Converted, DataSet, Form, Part, Rows, chunks, unlabelled
-from imr_fast.data.hashing import draw, scramble
+from imr_fast.core.noise import scramble
+from imr_fast.data.dataset import (
+    IGNORE,
+    Converted,
+    DataSet,
+    Form,
+    Part,
+    Rows,
+    chunks,
+    draw,
+    unlabelled,
+)
 from imr_fast.errors import InputError
 from imr_fast.tasks.builtin import RuledTask
 
