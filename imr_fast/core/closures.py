@@ -50,7 +50,10 @@ HOOKS = "forward_hooks"  # in the paths that lead through a module's hooks
 _CALLED_BY_US = {"bind", "predict", "confidence"}
 _REFLECTION = {"getattr", "attrgetter", "vars", "__dict__", "asdict", "astuple", "eval"}
 _METADATA = {"shape", "size", "ndim", "dtype", "device"}
-_NEVER_IN_A_CALL = {"__init__", "__post_init__", "__repr__", "__eq__", "__hash__"}
+_NEVER_IN_A_CALL = {
+    *("__init__", "__post_init__", "__repr__", "__eq__", "__hash__"),
+    "__annotate_func__",  # Python 3.14's annotations, which close over the whole class
+}
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_DEREF", "LOAD_GLOBAL")
 _STORES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL")
 
