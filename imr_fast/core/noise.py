@@ -23,6 +23,7 @@ from imr_fast.errors import InputError
 
 START_STREAMS = 2  # streams 0 and 1 draw the starting state; update i draws from stream 2 + i
 _LOW_32 = 0xFFFFFFFF
+_GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # SplitMix64's increment, which sets the streams' seeds apart
 _CPU = torch.device("cpu")
 
 
@@ -174,7 +175,6 @@ def stream_marks(*devices: torch.device) -> list[Any]:
 # What a user's own code draws
 
 _PARTS = ("start", "encode", "step", "head", "halt")
-_GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # SplitMix64's increment, which sets the streams' seeds apart
 
 
 class OwnDraws:
@@ -359,7 +359,7 @@ def _from_normal(name: str, normal: Tensor, given: dict[str, Any], dtype: torch.
 
 def scramble(values: np.ndarray) -> np.ndarray:
     """Hash each uint64, by the output function of SplitMix64."""
-    values = values + np.uint64(0x9E3779B97F4A7C15)
+    values = values + np.uint64(_GOLDEN_GAMMA)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         values ^= values >> np.uint64(shift)
         values *= np.uint64(factor)
